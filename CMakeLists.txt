@@ -1,0 +1,46 @@
+cmake_minimum_required(VERSION 3.22)
+project(rankwise VERSION 0.1.0 LANGUAGES CXX
+  DESCRIPTION "Simulation-first distributed training")
+
+option(RANKWISE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(RANKWISE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(RANKWISE_WERROR "Treat warnings in Rankwise's own code as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+include(cmake/Targets.cmake)
+
+find_package(Boost 1.74 CONFIG REQUIRED)
+find_package(CLI11 2 REQUIRED)
+find_package(dlpack REQUIRED)  # No version: Debian's 0.6 calls itself 0.1.0.
+find_package(fmt 8 REQUIRED)
+find_package(nlohmann_json 3.9 REQUIRED)
+find_package(Threads REQUIRED)
+
+add_subdirectory(tensor)
+add_subdirectory(core)
+add_subdirectory(sim)
+add_subdirectory(backends)
+add_subdirectory(train)
+
+add_library(rankwise INTERFACE)
+add_library(rankwise::rankwise ALIAS rankwise)
+target_link_libraries(rankwise INTERFACE rankwise::run rankwise::train)
+install(TARGETS rankwise EXPORT rankwise-targets)
+
+add_subdirectory(cli)
+if(RANKWISE_BUILD_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+#LATER
+
+install(EXPORT rankwise-targets NAMESPACE rankwise::
+  DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/rankwise)
+write_basic_package_version_file(rankwise-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/rankwise-config.cmake ${PROJECT_BINARY_DIR}/rankwise-config-version.cmake
+  DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/rankwise)

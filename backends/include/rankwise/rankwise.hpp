@@ -1,0 +1,11 @@
+#pragma once
+
+// All that a rank program needs. Training is in <rankwise/train.hpp>, DLPack in
+// <rankwise/dlpack.hpp>, and the interface for new backends in <rankwise/primitive.hpp>.
+
+#include "rankwise/batch.hpp"          // IWYU pragma: export
+#include "rankwise/config.hpp"         // IWYU pragma: export
+#include "rankwise/errors.hpp"         // IWYU pragma: export
+#include "rankwise/process_group.hpp"  // IWYU pragma: export
+#include "rankwise/run.hpp"            // IWYU pragma: export
+#include "rankwise/tensor.hpp"         // IWYU pragma: export

@@ -1,0 +1,169 @@
+#include "rankwise/run.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <future>
+#include <numeric>
+#include <thread>
+
+#include "rankwise/detail/launcher.hpp"
+#include "rankwise/detail/rank.hpp"
+#include "rankwise/sim.hpp"
+#include "rankwise/tcp.hpp"
+
+namespace rankwise {
+namespace {
+
+using Ranks = std::vector<std::shared_ptr<detail::Rank>>;
+
+Backend find_backend(const Config& config) {
+  if (config.backend == "nccl" || config.device == "cuda") {
+    throw BackendError(fmt::format("the config asks for {}, but this build has no CUDA support",
+                                   config.backend == "nccl" ? "\"nccl\"" : "the device \"cuda\""));
+  }
+  if (config.backend == "sim") return sim::connect;
+  if (config.backend == "tcp") return tcp::connect;
+  return config.backends.at(config.backend);
+}
+
+/// The ranks that this process plays.
+Ranks connect(const Config& config) {
+  Primitives primitives = find_backend(config)(config);
+  const auto everyone = std::make_shared<std::vector<int>>(config.world_size.value_or(1));
+  std::iota(everyone->begin(), everyone->end(), 0);
+
+  const std::size_t expected = config.rank ? 1 : everyone->size();
+  if (primitives.size() != expected || std::ranges::any_of(primitives, std::logical_not())) {
+    throw BackendError(
+        fmt::format("the backend \"{}\" must return {} primitives, none of them null",
+                    config.backend, expected));
+  }
+  Ranks ranks;
+  for (auto& primitive : primitives) {
+    const int rank = config.rank.value_or(static_cast<int>(ranks.size()));
+    ranks.push_back(std::make_shared<detail::Rank>(std::move(primitive), config, rank, everyone));
+  }
+  return ranks;
+}
+
+struct Outcome {
+  std::exception_ptr error;
+  bool own = false;  // It is what this rank's function threw.
+};
+
+bool blames_only(const std::exception_ptr& cause, int rank) {
+  try {
+    std::rethrow_exception(cause);
+  } catch (const PeerError& error) {
+    return error.ranks() == std::vector{rank};
+  } catch (...) {
+    return false;
+  }
+}
+
+Outcome play(detail::Rank& rank, const RankMain& rank_main) {
+  ProcessGroup world = rank.make_world();
+  const int number = world.rank();
+  std::exception_ptr thrown;
+  try {
+    rank_main(world);
+  } catch (const std::exception& error) {
+    thrown = std::current_exception();
+    rank.fail(error.what());
+  } catch (...) {
+    thrown = std::current_exception();
+    rank.fail("it threw something that is not a std::exception");
+  }
+  const std::exception_ptr cause = rank.close();
+  if (thrown && blames_only(cause, number)) return {thrown, true};
+  return {cause, false};
+}
+
+/// No rank starts before all have a thread, so that none is left waiting for one that never runs.
+std::vector<Outcome> play_on_threads(const Ranks& ranks, const RankMain& rank_main) {
+  std::vector<Outcome> outcomes(ranks.size());
+  std::promise<bool> gate;
+  const std::shared_future<bool> all_started = gate.get_future();
+  std::vector<std::jthread> threads;
+  threads.reserve(ranks.size());
+  try {
+    for (std::size_t i = 0; i < ranks.size(); ++i) {
+      threads.emplace_back([&, i, all_started] {
+        if (all_started.get()) outcomes[i] = play(*ranks[i], rank_main);
+      });
+    }
+  } catch (const std::exception& error) {
+    gate.set_value(false);
+    throw BackendError(
+        fmt::format("{} ranks need a thread each, but the system allowed only {}: {}", ranks.size(),
+                    threads.size(), error.what()));
+  }
+  gate.set_value(true);
+  threads.clear();
+  return outcomes;
+}
+
+std::shared_ptr<detail::Rank> connect_one(const Config& config) {
+  const Config resolved = detail::resolve(config);
+  if (const int size = resolved.world_size.value_or(1); !resolved.rank && size > 1) {
+    throw ConfigError(fmt::format(
+        "\"world_size\" is {}, but a Process is one rank, and neither a launcher nor the config's "
+        "\"rank\" says which; start it with `rankwise run` on \"tcp\", or use run()",
+        size));
+  }
+  return connect(resolved).front();
+}
+
+}  // namespace
+
+Config detail::simulated(Config config) {
+  config.backend = "sim";
+  config.rank.reset();
+  return resolve(std::move(config), [](const std::string&) { return std::nullopt; });
+}
+
+void detail::run_resolved(const Config& config, const RankMain& rank_main) {
+  if (!rank_main) throw UsageError("run was given an empty function");
+  const Ranks ranks = connect(config);
+  const std::vector<Outcome> outcomes = ranks.size() == 1
+                                            ? std::vector{play(*ranks.front(), rank_main)}
+                                            : play_on_threads(ranks, rank_main);
+  for (const Outcome& outcome : outcomes) {
+    if (outcome.own) std::rethrow_exception(outcome.error);
+  }
+  for (const Outcome& outcome : outcomes) {
+    if (outcome.error) std::rethrow_exception(outcome.error);
+  }
+}
+
+void run(const Config& config, const RankMain& rank_main) {
+  detail::run_resolved(detail::resolve(config), rank_main);
+}
+
+void run(const RankMain& rank_main) { run(Config::from_environment(), rank_main); }
+
+Process::Process(const Config& config)
+    : rank_(connect_one(config)),
+      world_(rank_->make_world()),
+      exceptions_at_start_(std::uncaught_exceptions()) {}
+
+void Process::close() {
+  if (!rank_) return;
+  if (const std::exception_ptr cause = std::exchange(rank_, nullptr)->close()) {
+    std::rethrow_exception(cause);
+  }
+}
+
+Process::~Process() {
+  const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
+  try {
+    if (unwinding && rank_) rank_->fail("an exception unwound its Process");
+    close();
+  } catch (const std::exception& error) {
+    if (!unwinding) std::fprintf(stderr, "rankwise: %s\n", error.what());
+  }
+}
+
+}  // namespace rankwise

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "rankwise/config.hpp"
+
+namespace rankwise::tcp {
+
+/// The "tcp" Backend. With `config.rank`, joins the world whose rank 0 listens at
+/// `config.tcp.address`; without, connects all ranks within this process, over loopback.
+Primitives connect(const Config& config);
+
+}  // namespace rankwise::tcp

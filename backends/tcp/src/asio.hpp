@@ -1,0 +1,17 @@
+#pragma once
+
+// Asio 1.74 uses std::exchange without including it.
+#include <utility>
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+
+namespace rankwise::tcp {
+
+namespace asio = boost::asio;
+using Acceptor = asio::ip::tcp::acceptor;
+using Endpoint = asio::ip::tcp::endpoint;
+using ErrorCode = boost::system::error_code;
+using Socket = asio::ip::tcp::socket;
+
+}  // namespace rankwise::tcp

@@ -1,0 +1,108 @@
+#include "connection.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "failure.hpp"
+
+namespace rankwise::tcp {
+namespace {
+
+constexpr std::size_t kStagingBytes = 2 * kMaxEnvelopeBytes;
+
+/// The most that one system call moves, so that the other connections get their turn.
+constexpr std::size_t kTurnBytes = std::size_t{4} << 20;
+
+}  // namespace
+
+Connection::Connection(Socket socket, Link link)
+    : socket_(std::move(socket)), link_(std::move(link)), staging_(kStagingBytes) {
+  socket_.non_blocking(true);
+  await_bytes();
+}
+
+void Connection::flush() {
+  while (!stopped_ && !awaiting_room_ && link_.next_frame() != nullptr) {
+    const Frame& frame = *link_.next_frame();
+    std::array<asio::const_buffer, 3> parts{asio::buffer(&frame.header, sizeof(Header)),
+                                            asio::buffer(frame.envelope),
+                                            asio::buffer(frame.data.data(), frame.data.size())};
+    const std::size_t total = asio::buffer_size(parts);
+    std::size_t skip = written_;
+    for (asio::const_buffer& part : parts) {
+      const std::size_t skipped = std::min(skip, part.size());
+      part = asio::buffer(part + skipped, kTurnBytes);
+      skip -= skipped;
+    }
+
+    ErrorCode error;
+    written_ += socket_.write_some(parts, error);
+    if (error && error != asio::error::would_block) throw lost(link_.peer(), error);
+    if (written_ == total) {
+      written_ = 0;
+      link_.sent();
+      continue;
+    }
+    awaiting_room_ = true;
+    socket_.async_wait(Socket::wait_write, [this](const ErrorCode&) {
+      awaiting_room_ = false;
+      flush();
+    });
+  }
+}
+
+void Connection::await_bytes() {
+  socket_.async_wait(Socket::wait_read, [this](const ErrorCode&) {
+    if (stopped_) return;
+    receive();
+    flush();
+    if (!link_.finished()) await_bytes();
+  });
+}
+
+// Stops at the end of a large frame. Its transfer's callback may post the next receive, and spare
+// the next frame a copy.
+void Connection::receive() {
+  if (unfilled_.empty()) {
+    staged_ += read_some(std::span(staging_).subspan(staged_));
+    parse_staged();
+  }
+  if (!unfilled_.empty()) {
+    unfilled_ = unfilled_.subspan(read_some(unfilled_));
+    if (unfilled_.empty()) link_.end_frame();
+  }
+}
+
+std::size_t Connection::read_some(std::span<std::byte> space) {
+  ErrorCode error;
+  const std::size_t count =
+      socket_.read_some(asio::buffer(space.data(), std::min(space.size(), kTurnBytes)), error);
+  if (error && error != asio::error::would_block && !link_.finished())
+    throw lost(link_.peer(), error);
+  return count;
+}
+
+void Connection::parse_staged() {
+  std::span<const std::byte> bytes = std::span(staging_).first(staged_);
+  while (bytes.size() >= sizeof(Header)) {
+    Header header;
+    std::memcpy(&header, bytes.data(), sizeof(Header));
+    link_.require(header.envelope_bytes <= kMaxEnvelopeBytes, "an oversized envelope");
+    if (bytes.size() < sizeof(Header) + header.envelope_bytes) break;
+
+    const auto* envelope = reinterpret_cast<const char*>(bytes.data()) + sizeof(Header);
+    unfilled_ = link_.begin_frame(header, {envelope, header.envelope_bytes});
+    bytes = bytes.subspan(sizeof(Header) + header.envelope_bytes);
+
+    const std::size_t at_hand = std::min(bytes.size(), unfilled_.size());
+    std::copy_n(bytes.begin(), at_hand, unfilled_.begin());
+    bytes = bytes.subspan(at_hand);
+    unfilled_ = unfilled_.subspan(at_hand);
+    if (unfilled_.empty()) link_.end_frame();
+  }
+  std::memmove(staging_.data(), bytes.data(), bytes.size());
+  staged_ = bytes.size();
+}
+
+}  // namespace rankwise::tcp

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <map>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "frame.hpp"
+#include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/primitive.hpp"
+
+namespace rankwise::tcp {
+
+struct Transfer {
+  std::shared_ptr<Request> request;
+  const Operation* call = nullptr;
+};
+
+/// The protocol between this rank and one peer, apart from any socket: transfers go in, frames come
+/// and go, and finished transfers come out.
+///
+/// A send travels at once while the peer's window has room for it, and is buffered there if it
+/// comes early. Any other is offered, and travels when its receive accepts. So every frame can
+/// always be read: an unposted receive holds up no other traffic, and buffers no more than the
+/// window.
+///
+/// Functions throw the error that ends the world; drain() then still finds every transfer.
+class Link {
+ public:
+  /// Finished transfers are appended to `done`.
+  Link(int rank, int peer, std::uint64_t window, std::vector<Transfer>& done)
+      : rank_(rank), peer_(peer), window_(window), credit_(window), done_(done) {}
+
+  void post(Transfer transfer);
+  /// This rank has nothing pending, and will post no more.
+  void say_goodbye();
+  /// Both ranks have finished, and all that either sent was received.
+  bool finished() const { return said_goodbye_ && heard_goodbye_ && outbox_.empty(); }
+  int peer() const { return peer_; }
+
+  /// The frame to write next, which stays the same until sent() is called; or null.
+  const Frame* next_frame() const { return outbox_.empty() ? nullptr : &outbox_.front().frame; }
+  void sent();
+
+  /// A frame's header and envelope have arrived. Returns the place for its data.
+  std::span<std::byte> begin_frame(const Header& header, std::string envelope);
+  /// That place is filled.
+  void end_frame();
+  /// Blames the peer for having sent `otherwise`.
+  void require(bool holds, std::string_view otherwise) const;
+
+  std::vector<Transfer> pending() const;
+  /// Returns the pending transfers and forgets them.
+  std::vector<Transfer> drain();
+
+ private:
+  struct Outgoing {
+    Frame frame;
+    std::optional<Transfer> finishes;
+  };
+  struct Arrival {
+    Header header;
+    std::string envelope;
+    std::vector<std::byte> buffer;  // Eager data that came before its receive.
+  };
+
+  void post_send(Transfer transfer);
+  void enqueue(Frame frame, std::optional<Transfer> finishes = std::nullopt);
+  Transfer take_receive(const Arrival& arrival);
+  void match(std::uint64_t channel);
+  void accepted(std::uint64_t offer);
+  void check_goodbyes() const;
+
+  int rank_;
+  int peer_;
+  std::uint64_t window_;
+  std::uint64_t credit_;          // Eager bytes that this rank may still send.
+  std::uint64_t unreturned_ = 0;  // The peer's eager bytes that it has no credit for again yet.
+  std::uint64_t consumed_ = 0;    // Those of them that are received, for the next frame to return.
+  std::uint64_t offers_ = 0;
+  bool said_goodbye_ = false;
+  bool heard_goodbye_ = false;
+  std::vector<Transfer>& done_;
+
+  std::deque<Outgoing> outbox_;
+  std::map<std::uint64_t, Transfer> offered_;            // Sends, by offer.
+  std::map<std::uint64_t, std::list<Transfer>> posted_;  // Receives, by channel.
+  std::map<std::uint64_t, std::list<Arrival>> early_;    // The peer's sends, by channel.
+  std::map<std::uint64_t, Transfer> accepted_;           // Receives, by the peer's offer.
+  Arrival arriving_;
+  std::optional<Transfer> filling_;  // The receive into which the arriving frame is being read.
+};
+
+}  // namespace rankwise::tcp

@@ -1,0 +1,62 @@
+#include "rankwise/tcp.hpp"
+
+#include <fmt/core.h>
+#include <sys/resource.h>
+
+#include <system_error>
+
+#include "mesh.hpp"
+#include "tcp_rank.hpp"
+
+namespace rankwise::tcp {
+namespace {
+
+/// A rank has a socket for each peer and three descriptors for Asio; a control connection has two
+/// ends, and rank 0 holds one of each.
+std::int64_t descriptors_needed(const Config& config) {
+  const std::int64_t size = config.world_size.value_or(1);
+  if (!config.rank) return size * (size + 4);
+  return (*config.rank == 0 ? 2 * size : size) + 4;
+}
+
+std::string descriptor_shortage(const Config& config, rlim_t limit) {
+  return fmt::format(
+      "a TCP world of {} ranks needs about {} file descriptors in this process, whose limit is {}; "
+      "raise it with `ulimit -n`",
+      config.world_size.value_or(1), descriptors_needed(config), limit);
+}
+
+std::vector<Mesh> connect_meshes(const Config& config) {
+  const int size = config.world_size.value_or(1);
+  if (!config.rank || size == 1) return connect_threads(size);
+  std::vector<Mesh> meshes;
+  meshes.push_back(connect_process(*config.rank, size,
+                                   detail::parse_address(config.tcp.address, "\"tcp.address\""),
+                                   config.timeout));
+  return meshes;
+}
+
+}  // namespace
+
+Primitives connect(const Config& config) {
+  rlimit descriptors{};
+  getrlimit(RLIMIT_NOFILE, &descriptors);
+  if (std::cmp_greater(descriptors_needed(config), descriptors.rlim_cur)) {
+    throw BackendError(descriptor_shortage(config, descriptors.rlim_cur));
+  }
+  try {
+    Primitives ranks;
+    for (Mesh& mesh : connect_meshes(config)) {
+      ranks.push_back(with_collectives(make_rank(std::move(mesh))));
+    }
+    return ranks;
+  } catch (const boost::system::system_error& error) {
+    throw BackendError(error.code() == asio::error::no_descriptors
+                           ? descriptor_shortage(config, descriptors.rlim_cur)
+                           : fmt::format("cannot connect the ranks: {}", error.what()));
+  } catch (const std::system_error& error) {
+    throw BackendError(fmt::format("cannot start a rank's background thread: {}", error.what()));
+  }
+}
+
+}  // namespace rankwise::tcp

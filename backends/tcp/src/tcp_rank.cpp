@@ -1,0 +1,195 @@
+#include "tcp_rank.hpp"
+
+#include <algorithm>
+#include <boost/asio/executor_work_guard.hpp>
+#include <boost/asio/post.hpp>
+#include <thread>
+
+#include "connection.hpp"
+#include "driver.hpp"
+
+namespace rankwise::tcp {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+/// A waiting caller polls this long after each event before it sleeps, if it has a core to itself.
+constexpr std::chrono::microseconds kSpin{100};
+
+/// How much of one peer's early data a rank buffers: 16 MiB for all of them, within bounds.
+std::uint64_t window_bytes(std::size_t peers) {
+  return std::clamp<std::uint64_t>((16 << 20) / std::max<std::size_t>(peers, 1), 16 << 10, 4 << 20);
+}
+
+class TcpRank final : public CommunicationPrimitive {
+ public:
+  explicit TcpRank(Mesh mesh)
+      : io_(std::move(mesh.io)),
+        control_(std::move(mesh.control)),
+        spins_(std::cmp_less_equal(mesh.ranks_on_host, std::thread::hardware_concurrency())) {
+    io_->restart();
+    const std::uint64_t window = window_bytes(mesh.data.size());
+    for (auto& [peer, socket] : mesh.data) {
+      connections_.try_emplace(peer, std::move(socket), Link(mesh.rank, peer, window, done_));
+    }
+    driver_.start();
+  }
+
+  void submit(std::shared_ptr<Request> request) override {
+    if (driver_.has_turn()) return post(request);  // From a callback, within settle().
+    Driver::Turn turn(driver_);
+    post(request);
+    settle();
+    if (unfinished_ > 0 && (request->finished() || !request->blocking())) turn.leave_work_behind();
+  }
+
+  void wait(const Request& request, std::chrono::nanoseconds deadline) override {
+    if (request.finished()) return;
+    Driver::Turn turn(driver_);
+    const auto finished = [&] { return request.finished(); };
+    if (!drive_until(finished, Clock::time_point(deadline))) {
+      halt(std::make_exception_ptr(
+          detail::timeout_error(detail::signature_of(request.operations().front()), stalls())));
+      drive_until(finished);
+    }
+    if (unfinished_ > 0) turn.leave_work_behind();
+  }
+
+  // The background thread does the work, and may need this core.
+  void poll(const Request& request) override {
+    if (!request.finished()) std::this_thread::yield();
+  }
+
+  std::exception_ptr abort(std::exception_ptr cause) override {
+    const Driver::Turn turn(driver_);
+    halt(cause);
+    drive_until([&] { return control_->has_verdict(); });
+    return control_->failure();
+  }
+
+  void close() override {
+    const Driver::Turn turn(driver_);
+    step([&] {
+      for (auto& [peer, connection] : connections_) {
+        connection.link().say_goodbye();
+        connection.flush();
+      }
+    });
+    drive_until([&] {
+      return halted_ || std::ranges::all_of(connections_, [](const auto& entry) {
+               return entry.second.link().finished();
+             });
+    });
+    if (!halted_) control_->report_finished();
+    drive_until([&] { return control_->has_verdict(); });
+    if (control_->failure()) std::rethrow_exception(control_->failure());
+  }
+
+ private:
+  void post(const std::shared_ptr<Request>& request) {
+    for (const Operation& call : request->operations()) {
+      ++unfinished_;
+      if (halted_) {
+        doomed_.push_back({request, &call});
+        continue;
+      }
+      attempt([&] {
+        Connection& connection = connections_.at(call.group->global_rank(call.peer));
+        connection.link().post({request, &call});
+        connection.flush();
+      });
+    }
+  }
+
+  template <class Work>
+  void attempt(Work work) {
+    try {
+      work();
+    } catch (...) {
+      halt(std::current_exception());
+    }
+  }
+
+  template <class Work>
+  void step(Work work) {
+    attempt(work);
+    settle();
+  }
+
+  /// False if the deadline comes first.
+  template <class Condition>
+  bool drive_until(Condition done, Clock::time_point deadline = Clock::time_point::max()) {
+    settle();
+    Clock::time_point last_event = Clock::now();
+    while (!done()) {
+      const Clock::time_point time = Clock::now();
+      if (time >= deadline) return false;
+      step([&] {
+        const bool spin = spins_ && time - last_event < kSpin;
+        if ((spin ? io_->poll_one() : io_->run_one_until(deadline)) > 0) last_event = Clock::now();
+      });
+    }
+    return true;
+  }
+
+  /// Ends all traffic. The transfers fail once the ranks have agreed on the cause.
+  void halt(const std::exception_ptr& cause) {
+    if (std::exchange(halted_, true)) return;
+    for (auto& [peer, connection] : connections_) {
+      connection.stop();
+      for (Transfer& transfer : connection.link().drain()) doomed_.push_back(std::move(transfer));
+    }
+    if (!control_->has_verdict()) control_->report_failure(cause);
+  }
+
+  /// Runs the callbacks of finished transfers. Links only queue them, so no link is ever
+  /// re-entered.
+  void settle() {
+    while (true) {
+      const std::exception_ptr& failure = control_->failure();
+      if (failure) halt(failure);
+      const bool succeeded = !done_.empty();
+      if (!succeeded && (!failure || doomed_.empty())) return;
+      for (const Transfer& transfer : std::exchange(succeeded ? done_ : doomed_, {})) {
+        --unfinished_;
+        transfer.request->complete(succeeded ? nullptr : failure);
+      }
+    }
+  }
+
+  std::vector<detail::Stall> stalls() const {
+    std::map<const Operation*, detail::Stall> by_call;
+    for (const auto& [peer, connection] : connections_) {
+      for (const Transfer& transfer : connection.link().pending()) {
+        const Operation* call =
+            transfer.call->part_of != nullptr ? transfer.call->part_of : transfer.call;
+        by_call[call].calls = {detail::signature_of(*call)};
+        by_call[call].awaited.push_back(peer);
+      }
+    }
+    std::vector<detail::Stall> stalls;
+    stalls.reserve(by_call.size());
+    for (auto& [call, stall] : by_call) stalls.push_back(std::move(stall));
+    return stalls;
+  }
+
+  std::unique_ptr<asio::io_context> io_;
+  asio::executor_work_guard<asio::io_context::executor_type> busy_{io_->get_executor()};
+  std::unique_ptr<Control> control_;
+  bool spins_;
+  bool halted_ = false;
+  std::size_t unfinished_ = 0;
+  std::vector<Transfer> done_;
+  std::vector<Transfer> doomed_;
+  std::map<int, Connection> connections_;
+  // Last, so that its thread ends first.
+  Driver driver_{[this] { step([&] { io_->run_one(); }); }, [this] { asio::post(*io_, [] {}); }};
+};
+
+}  // namespace
+
+std::unique_ptr<CommunicationPrimitive> make_rank(Mesh mesh) {
+  return std::make_unique<TcpRank>(std::move(mesh));
+}
+
+}  // namespace rankwise::tcp

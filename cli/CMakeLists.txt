@@ -1,0 +1,6 @@
+rankwise_executable(rankwise_cli job.cpp main.cpp processes.cpp)
+target_link_libraries(rankwise_cli PRIVATE Boost::headers CLI11::CLI11)
+target_compile_definitions(rankwise_cli PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
+target_compile_options(rankwise_cli PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+set_target_properties(rankwise_cli PROPERTIES OUTPUT_NAME rankwise)
+install(TARGETS rankwise_cli)

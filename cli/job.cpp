@@ -1,0 +1,84 @@
+// Which processes a job has, and what each is told.
+
+#include "job.hpp"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+
+// Asio 1.74 uses std::exchange without including it.
+#include <utility>
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <filesystem>
+
+#include "processes.hpp"
+#include "rankwise/config.hpp"
+#include "rankwise/errors.hpp"
+
+namespace rankwise::cli {
+namespace {
+
+/// A free loopback port, bound but not listening. The system then gives it to nobody else, while
+/// rank 0, which also sets SO_REUSEADDR, can listen on it. So jobs that start at once never
+/// collide.
+class ReservedPort {
+ public:
+  ReservedPort() {
+    fcntl(socket_.native_handle(), F_SETFD, FD_CLOEXEC);
+    socket_.set_option(boost::asio::socket_base::reuse_address(true));
+    socket_.bind({boost::asio::ip::address_v4::loopback(), 0});
+  }
+  int number() const { return socket_.local_endpoint().port(); }
+
+ private:
+  boost::asio::io_context io_;
+  boost::asio::ip::tcp::socket socket_{io_, boost::asio::ip::tcp::v4()};
+};
+
+/// Those that torchrun sets.
+Variables rank_variables(int rank, int size, int port) {
+  return {{"RANK", std::to_string(rank)},
+          {"LOCAL_RANK", std::to_string(rank)},
+          {"WORLD_SIZE", std::to_string(size)},
+          {"LOCAL_WORLD_SIZE", std::to_string(size)},
+          {"GROUP_RANK", "0"},
+          {"MASTER_ADDR", "127.0.0.1"},
+          {"MASTER_PORT", std::to_string(port)}};
+}
+
+}  // namespace
+
+int launch(const Job& job) {
+  const Config config = job.config_file.empty() ? Config() : Config::load(job.config_file);
+  const int size = job.ranks.value_or(config.world_size.value_or(1));
+  if (config.world_size.value_or(size) != size) {
+    throw ConfigError(fmt::format("-n is {}, but \"world_size\" in {} is {}", size, job.config_file,
+                                  config.world_size.value_or(size)));
+  }
+  if (config.rank) {
+    throw ConfigError(fmt::format("{} sets \"rank\", but `rankwise run` numbers the ranks itself",
+                                  job.config_file));
+  }
+
+  // An outer launcher's variables must not reach the program.
+  Variables common = rank_variables(0, 0, 0);
+  for (auto& [name, value] : common) value.reset();
+  common["RANKWISE_WORLD_SIZE"].reset();
+  if (!job.config_file.empty()) {
+    common["RANKWISE_CONFIG"] = std::filesystem::absolute(job.config_file).string();
+  }
+  if (config.backend == "sim") {
+    common["RANKWISE_WORLD_SIZE"] = std::to_string(size);
+    return supervise(job.command, 1, [&](int) { return common; });
+  }
+
+  const ReservedPort port;
+  return supervise(job.command, size, [&](int rank) {
+    Variables variables = rank_variables(rank, size, port.number());
+    variables.insert(common.begin(), common.end());
+    return variables;
+  });
+}
+
+}  // namespace rankwise::cli

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rankwise::cli {
+
+/// The arguments of `rankwise run`.
+struct Job {
+  std::optional<int> ranks;
+  std::string config_file;
+  std::vector<std::string> command;
+};
+
+/// Runs the job to its end, and returns the exit status.
+int launch(const Job& job);
+
+}  // namespace rankwise::cli

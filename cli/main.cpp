@@ -1,0 +1,58 @@
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+
+#include "job.hpp"
+#include "rankwise/detail/config_support.hpp"
+#include "rankwise/detail/launcher.hpp"
+
+namespace {
+
+int dispatch(int argc, char** argv) {
+  CLI::App app("Starts and checks Rankwise worlds.", "rankwise");
+  app.set_version_flag("--version", RANKWISE_VERSION);
+  app.require_subcommand(1);
+
+  rankwise::cli::Job job;
+  int ranks = 0;
+  CLI::App* run = app.add_subcommand("run", "Start a program's ranks on this host");
+  run->add_option("-n", ranks, "Number of ranks (default: the config's world_size, or 1)")
+      ->check(CLI::Range(1, rankwise::detail::kMaxWorldSize));
+  run->add_option("--config", job.config_file, "The world's JSON file")->envname("RANKWISE_CONFIG");
+  run->add_option("PROGRAM", job.command, "After --: the program and its arguments");
+  run->positionals_at_end();
+
+  std::string file;
+  CLI::App* check = app.add_subcommand("check", "Print a config with its defaults, or its error");
+  check->add_option("FILE", file, "The world's JSON file")->required();
+
+  // What follows "--" is the program's, and must reach it untouched by CLI11's syntax for lists.
+  char** const end = argv + argc;
+  char** const dashes = argc > 1 && argv[1] == std::string_view("run")
+                            ? std::find(argv, end, std::string_view("--"))
+                            : end;
+  CLI11_PARSE(app, static_cast<int>(dashes - argv), argv);
+
+  if (*check) {
+    using namespace rankwise::detail;
+    fmt::print("{}\n", to_json(resolve(rankwise::Config::load(file))));
+    return 0;
+  }
+  if (!job.command.empty() || end - dashes < 2) {
+    throw std::runtime_error("name the program after \"--\": rankwise run -n 4 -- PROGRAM ARGS...");
+  }
+  job.command.assign(dashes + 1, end);
+  if (ranks > 0) job.ranks = ranks;
+  return rankwise::cli::launch(job);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return dispatch(argc, argv);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "rankwise: %s\n", error.what());
+    return 1;
+  }
+}

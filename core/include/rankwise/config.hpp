@@ -1,0 +1,56 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace rankwise {
+
+class CommunicationPrimitive;
+struct Config;
+
+using Primitives = std::vector<std::unique_ptr<CommunicationPrimitive>>;
+
+/// Connects the ranks that this process plays: only `config.rank` if that is set, else all
+/// `config.world_size` of them, in order.
+using Backend = std::function<Primitives(const Config& config)>;
+using Backends = std::map<std::string, Backend, std::less<>>;
+
+/// Describes a world. Fields have the names of their JSON keys, and are checked again by run().
+struct Config {
+  struct Cluster {
+    std::chrono::nanoseconds latency = std::chrono::microseconds(5);
+    double bandwidth = 50e9;  ///< Bytes a second, each way, for each rank.
+  };
+  struct Sim {
+    Cluster cluster;
+  };
+  struct Tcp {
+    std::string address;  ///< "host:port", where rank 0 listens. Empty: the launcher's.
+  };
+
+  std::string backend;            ///< Empty: "tcp" under a launcher or with a rank, else "sim".
+  std::optional<int> world_size;  ///< Empty: the launcher's, else 1.
+  std::optional<int> rank;        ///< Empty: the launcher's, else this process plays all ranks.
+  std::chrono::nanoseconds timeout = std::chrono::seconds(600);
+  std::uint64_t seed = 0;
+  std::string device = "auto";
+  Sim sim;
+  Tcp tcp;
+  Backends backends;  ///< Outside backends, by the name that `backend` may then hold.
+
+  /// Each throws a ConfigError that names the key, its value and what fits.
+  static Config load(const std::filesystem::path& file, Backends backends = {});
+  static Config parse(std::string_view json, Backends backends = {});
+  /// Loads the file that RANKWISE_CONFIG names; without one, gives the defaults.
+  static Config from_environment(Backends backends = {});
+};
+
+}  // namespace rankwise

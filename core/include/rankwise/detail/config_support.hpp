@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "rankwise/config.hpp"
+
+namespace rankwise::detail {
+
+constexpr int kMaxWorldSize = 1 << 20;
+
+/// Throws a ConfigError for the first field that is out of range.
+void validate(const Config& config);
+
+/// JSON that Config::parse reads back to the same values.
+std::string to_json(const Config& config);
+
+struct Address {
+  std::string host;
+  std::uint16_t port = 0;
+};
+
+/// Reads "host:port" or "[v6]:port". An error begins with `source`, which says whose text it is.
+Address parse_address(std::string_view text, std::string_view source);
+std::string format_address(const Address& address);
+
+}  // namespace rankwise::detail

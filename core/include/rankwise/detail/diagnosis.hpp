@@ -1,0 +1,35 @@
+#pragma once
+
+// Pure functions from calls to the errors that describe them, so that all backends use one wording.
+// Ranks in these messages count in the world.
+
+#include <chrono>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "rankwise/detail/signature.hpp"
+#include "rankwise/errors.hpp"
+
+namespace rankwise::detail {
+
+/// "rank 3", or "ranks 0-2, 5".
+std::string format_ranks(std::vector<int> ranks);
+
+/// "allreduce #12 (sum) at train.cpp:88"
+std::string describe(const Signature& call);
+
+/// For calls that met, and do not all agree. Blames those outside the largest party.
+MismatchError mismatch_error(std::span<const Signature> calls);
+
+/// Calls that cannot finish until `awaited` ranks join them.
+struct Stall {
+  std::vector<Signature> calls;
+  std::vector<int> awaited;
+};
+
+/// `finished` are the ranks whose function has returned. Both errors blame the awaited ranks.
+DeadlockError deadlock_error(std::span<const Stall> stalls, std::span<const int> finished);
+TimeoutError timeout_error(const Signature& overdue, std::span<const Stall> stalls);
+
+}  // namespace rankwise::detail

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <exception>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "rankwise/config.hpp"
+#include "rankwise/primitive.hpp"
+#include "rankwise/process_group.hpp"
+
+namespace rankwise::detail {
+
+/// The state behind a CommHandle.
+struct Pending {
+  std::uint64_t id = 0;
+  std::shared_ptr<Request> request;  ///< Null once waited for.
+  std::optional<std::chrono::nanoseconds> deadline;
+  std::exception_ptr error;
+};
+
+/// One rank's life in a world, shared by its groups and handles. It owns the backend, and keeps the
+/// rules that are the same on all: timeouts, one first cause, and no use after the end.
+class Rank : public std::enable_shared_from_this<Rank> {
+ public:
+  /// `everyone` is 0, 1, 2 ...: one list serves all the ranks of a process.
+  Rank(std::unique_ptr<CommunicationPrimitive> primitive, const Config& config, int rank,
+       std::shared_ptr<const std::vector<int>> everyone);
+
+  /// Called once.
+  ProcessGroup make_world();
+
+  /// Throws a UsageError if this rank can make no call, or none on that device.
+  void require_usable(Device device) const;
+
+  void call(std::vector<Operation> operations);
+  CommHandle start(std::vector<Operation> operations);
+
+  /// These leave the outcome in `pending`.
+  void wait(Pending& pending);
+  void poll(Pending& pending);
+  void abandon(Pending& pending);
+
+  /// Ends the world with a PeerError that blames this rank.
+  void fail(std::string_view reason);
+  /// Waits for this rank's calls and then for the other ranks, and frees the backend. Returns the
+  /// world's first cause, if it failed.
+  std::exception_ptr close();
+
+  CommunicationPrimitive& primitive() const;
+  Device device() const { return device_; }
+  std::uint64_t unused_group_id() const { return unused_group_id_; }
+  void note_group(std::uint64_t id) { unused_group_id_ = id + 1; }
+
+ private:
+  Pending submit(std::vector<Operation> operations, bool blocking);
+  std::chrono::nanoseconds deadline_of(Pending& pending) const;
+
+  std::unique_ptr<CommunicationPrimitive> primitive_;
+  int rank_;
+  std::shared_ptr<const std::vector<int>> everyone_;
+  std::chrono::nanoseconds timeout_;
+  bool simulated_;
+  Device device_ = Device::cpu();
+  std::uint64_t unused_group_id_ = 1;
+  std::uint64_t handles_ = 0;
+  std::map<std::uint64_t, std::shared_ptr<Pending>> unwaited_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace rankwise::detail

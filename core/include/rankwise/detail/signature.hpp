@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "rankwise/operation.hpp"
+
+namespace rankwise::detail {
+
+/// A call without its data: what its partners must agree on, and what an error says about it.
+struct Signature {
+  CallKind kind = CallKind::Barrier;
+  bool uneven = false;
+  bool meta = false;
+  std::uint64_t number = 0;
+  std::uint64_t batch_size = 0;
+  ReduceOp op = ReduceOp::Sum;
+  int peer = 0;  ///< The root, in the group; or a transfer's other end, in the world.
+  DType dtype = DType::Float32;
+  Shape shape;             ///< In an uneven call, of one row.
+  std::int64_t rows = -1;  ///< In an uneven call, those that pass between one pair of members.
+  std::string name;
+
+  int rank = 0;  ///< The caller, in the world.
+  std::string group;
+  std::string file;
+  int line = 0;
+
+  bool is_transfer() const { return kind == CallKind::Send || kind == CallKind::Recv; }
+};
+
+/// A transfer that is part of a collective has that collective's signature.
+Signature signature_of(const Operation& operation);
+
+/// The first field on which two calls that meet disagree.
+std::optional<std::string_view> difference(const Signature& a, const Signature& b);
+
+/// Reads what envelope() wrote. Throws a BackendError if it is malformed.
+Signature open_envelope(std::string_view envelope);
+
+/// The name of ProcessGroup's method.
+std::string_view name_of(CallKind kind);
+
+}  // namespace rankwise::detail

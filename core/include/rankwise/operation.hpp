@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "rankwise/call_site.hpp"
+#include "rankwise/tensor.hpp"
+
+namespace rankwise {
+
+/// A group, as one of its members sees it.
+struct Group {
+  /// The same on all members. Two groups with a member in common never share one. The world is 0.
+  std::uint64_t id = 0;
+  std::string name;
+  /// The members' ranks in the world, by their rank in the group.
+  std::shared_ptr<const std::vector<int>> members;
+  int rank = 0;
+
+  int size() const { return static_cast<int>(members->size()); }
+  int global_rank(int group_rank) const { return (*members)[group_rank]; }
+};
+
+enum class CallKind {
+  Send,
+  Recv,
+  AllReduce,
+  Reduce,
+  Broadcast,
+  AllGather,
+  ReduceScatter,
+  Gather,
+  Scatter,
+  AllToAll,
+  Barrier,
+  Split
+};
+
+/// One call of one rank, as a backend receives it: plain data, with all arguments checked.
+struct Operation {
+  CallKind kind = CallKind::Barrier;
+  std::shared_ptr<const Group> group;
+  /// The call reads `in` and writes `out`. A call on one tensor has it in both.
+  Tensor in;
+  Tensor out;
+  ReduceOp op = ReduceOp::Sum;
+  /// The root of a collective, or the other end of a transfer, counted in the group.
+  int peer = 0;
+  /// In an uneven call, the rows that go to and come from each member. Otherwise empty.
+  std::vector<std::int64_t> send_rows;
+  std::vector<std::int64_t> recv_rows;
+  CallSite site;
+
+  /// Collectives: the call's number in its group, from 1, and how many its batch holds.
+  std::uint64_t number = 0;
+  std::uint64_t batch_size = 0;
+  /// Transfers meet first in, first out, for each (channel, sender, receiver).
+  std::uint64_t channel = 0;
+  /// The collective that this transfer is a part of, if any.
+  const Operation* part_of = nullptr;
+  /// Split: receives the new group's id, members and rank.
+  std::shared_ptr<Group> joined;
+
+  bool is_transfer() const { return kind == CallKind::Send || kind == CallKind::Recv; }
+};
+
+}  // namespace rankwise

@@ -1,0 +1,96 @@
+#pragma once
+
+// The interface between ProcessGroup and a backend. Programs that only use backends can skip it.
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstddef>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "rankwise/operation.hpp"
+
+namespace rankwise {
+
+/// One or more operations that were submitted together, and the way to report them done.
+class Request {
+ public:
+  using Callback = std::function<void(std::exception_ptr)>;
+
+  Request(std::vector<Operation> operations, bool blocking, Callback on_finish = nullptr);
+
+  const std::vector<Operation>& operations() const { return operations_; }
+  /// Whether the caller goes straight on to wait.
+  bool blocking() const { return blocking_; }
+
+  /// The backend calls this once for each operation, from any thread, when it will touch that
+  /// operation's memory no more. The last call runs the callback, which may submit again.
+  void complete(std::exception_ptr error = nullptr);
+
+  bool finished() const { return finished_; }
+  /// Once finished: the first error reported, or null.
+  std::exception_ptr error() const { return error_; }
+  /// Sleeps until another thread has finished the request; false if `limit` passes first.
+  bool sleep_for(std::chrono::nanoseconds limit) const;
+
+ private:
+  std::vector<Operation> operations_;
+  bool blocking_;
+  Callback on_finish_;
+  mutable std::mutex mutex_;
+  mutable std::condition_variable on_finished_;
+  std::size_t remaining_;
+  std::exception_ptr error_;
+  std::atomic<bool> finished_ = false;
+};
+
+/// One rank's end of a backend. The rank calls it from one thread at a time, but a Request's
+/// callback may call submit() too, on the thread that completes it. A backend with threads of its
+/// own needs only the first three functions.
+class CommunicationPrimitive {
+ public:
+  CommunicationPrimitive() = default;
+  CommunicationPrimitive(const CommunicationPrimitive&) = delete;
+  CommunicationPrimitive& operator=(const CommunicationPrimitive&) = delete;
+  virtual ~CommunicationPrimitive() = default;
+
+  /// Starts the operations, without blocking. They go on with no further call to push them. Once
+  /// the world has failed, they complete with its first cause.
+  virtual void submit(std::shared_ptr<Request> request) = 0;
+
+  /// Ends the world with `cause`, an Error, unless it has failed already. Completes all of this
+  /// rank's operations, and returns the world's first cause.
+  virtual std::exception_ptr abort(std::exception_ptr cause) = 0;
+
+  /// This rank is done and has nothing pending. Returns when all are, or throws the first cause.
+  virtual void close() = 0;
+
+  /// Returns with the request finished: if need be, by a TimeoutError when now() is `deadline`.
+  virtual void wait(const Request& request, std::chrono::nanoseconds deadline);
+
+  /// The rank is about to ask whether the request has finished.
+  virtual void poll(const Request& /*request*/) {}
+
+  virtual std::chrono::nanoseconds now() const;
+  virtual void elapse(std::chrono::nanoseconds /*duration*/) {}
+};
+
+/// Gives every collective to a backend that handles only Send and Recv.
+std::unique_ptr<CommunicationPrimitive> with_collectives(
+    std::unique_ptr<CommunicationPrimitive> transfers);
+
+constexpr std::size_t kMaxEnvelopeBytes = 4096;
+
+/// What a backend carries along with a send's data, so that the receiver can check the match.
+std::string envelope(const Operation& send);
+
+/// Throws a MismatchError unless the send and the receive agree. Call it before writing any data.
+void check_envelope(std::string_view sent, const Operation& recv);
+
+}  // namespace rankwise

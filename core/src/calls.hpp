@@ -1,0 +1,39 @@
+#pragma once
+
+// Turns the arguments of each call into an Operation, or throws a UsageError. The blocking form,
+// the i-form and the batch all come through here.
+
+#include <memory>
+
+#include "rankwise/detail/split.hpp"
+#include "rankwise/operation.hpp"
+#include "rankwise/process_group.hpp"
+
+namespace rankwise::calls {
+
+/// Who calls, and from where.
+struct Caller {
+  std::shared_ptr<const Group> group;
+  CallSite site;
+};
+
+Operation allreduce(Caller caller, const Tensor& data, ReduceOp op);
+Operation reduce(Caller caller, const Tensor& data, ReduceOp op, int root);
+Operation broadcast(Caller caller, const Tensor& data, int root);
+Operation allgather(Caller caller, const Tensor& in, const Tensor& out);
+Operation allgather(Caller caller, const Tensor& in, const Tensor& out, const Rows& rows);
+Operation reduce_scatter(Caller caller, const Tensor& in, ReduceOp op);  // Allocates `out`.
+Operation reduce_scatter(Caller caller, const Tensor& in, const Tensor& out, ReduceOp op);
+Operation reduce_scatter(Caller caller, const Tensor& in, const Tensor& out, const Rows& rows,
+                         ReduceOp op);
+Operation gather(Caller caller, const Tensor& in, const Tensor& out, int root);
+Operation scatter(Caller caller, const Tensor& in, const Tensor& out, int root);
+Operation alltoall(Caller caller, const Tensor& in, const Tensor& out);
+Operation alltoall(Caller caller, const Tensor& in, const Tensor& out, const Rows& send_rows,
+                   const Rows& recv_rows);
+Operation barrier(Caller caller);
+Operation send(Caller caller, const Tensor& data, int to);
+Operation recv(Caller caller, const Tensor& data, int from);
+Operation split(Caller caller, const detail::Ballot& ballot);
+
+}  // namespace rankwise::calls

@@ -1,0 +1,48 @@
+#include "rankwise/comm_handle.hpp"
+
+#include <exception>
+#include <utility>
+
+#include "rankwise/detail/rank.hpp"
+
+namespace rankwise {
+
+CommHandle::CommHandle(std::shared_ptr<detail::Rank> rank, std::shared_ptr<detail::Pending> pending)
+    : rank_(std::move(rank)),
+      pending_(std::move(pending)),
+      exceptions_at_start_(std::uncaught_exceptions()) {}
+
+CommHandle& CommHandle::operator=(CommHandle&& other) noexcept {
+  CommHandle previous(std::move(other));
+  std::swap(rank_, previous.rank_);
+  std::swap(pending_, previous.pending_);
+  std::swap(exceptions_at_start_, previous.exceptions_at_start_);
+  return *this;
+}
+
+CommHandle::~CommHandle() {
+  if (!pending_) return;
+  if (std::uncaught_exceptions() > exceptions_at_start_) {
+    rank_->abandon(*pending_);
+  } else {
+    rank_->wait(*pending_);
+  }
+}
+
+std::uint64_t CommHandle::id() const { return pending_ ? pending_->id : 0; }
+
+void CommHandle::wait() {
+  if (!pending_) return;
+  rank_->wait(*pending_);
+  if (pending_->error) std::rethrow_exception(pending_->error);
+}
+
+bool CommHandle::test() {
+  if (!pending_) return true;
+  rank_->poll(*pending_);
+  if (pending_->request) return false;
+  wait();
+  return true;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "calls.hpp"
+#include "rankwise/detail/rank.hpp"
+#include "rankwise/operation.hpp"
+
+namespace rankwise::detail {
+
+/// A group's transfers and its collectives never share a channel, nor do two groups.
+inline std::uint64_t transfer_channel(const Group& group) { return 2 * group.id; }
+inline std::uint64_t collective_channel(const Group& group) { return 2 * group.id + 1; }
+
+/// One rank's place in one group: the state that copies of a ProcessGroup share. It numbers the
+/// group's calls on their way to the Rank.
+class Member {
+ public:
+  Member(std::shared_ptr<Rank> rank, Group group)
+      : rank_(std::move(rank)), group_(std::make_shared<const Group>(std::move(group))) {}
+
+  const std::shared_ptr<Rank>& rank() const { return rank_; }
+  const std::shared_ptr<const Group>& group() const { return group_; }
+
+  calls::Caller at(CallSite site) const { return {group_, std::move(site)}; }
+  void require_usable(const Operation& operation) const;
+
+  void call(Operation operation) { rank_->call(numbered(alone(std::move(operation)))); }
+  CommHandle start(Operation operation) { return start(alone(std::move(operation))); }
+  CommHandle start(std::vector<Operation> batch) {
+    return rank_->start(numbered(std::move(batch)));
+  }
+
+ private:
+  static std::vector<Operation> alone(Operation operation);
+  std::vector<Operation> numbered(std::vector<Operation> batch);
+
+  std::shared_ptr<Rank> rank_;
+  std::shared_ptr<const Group> group_;
+  std::uint64_t calls_ = 0;
+};
+
+}  // namespace rankwise::detail

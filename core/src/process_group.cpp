@@ -1,0 +1,201 @@
+#include "rankwise/process_group.hpp"
+
+#include <fmt/core.h>
+
+#include "calls.hpp"
+#include "member.hpp"
+#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/units.hpp"
+
+namespace rankwise {
+namespace {
+
+Tensor room_for_all(const Tensor& in, int size) {
+  return Tensor::zeros(in.shape().stacked(size), in.dtype(), in.device()).named(in.name());
+}
+
+}  // namespace
+
+ProcessGroup::ProcessGroup(std::shared_ptr<detail::Member> member) : member_(std::move(member)) {}
+
+int ProcessGroup::rank() const { return member_->group()->rank; }
+int ProcessGroup::size() const { return member_->group()->size(); }
+const std::string& ProcessGroup::name() const { return member_->group()->name; }
+Device ProcessGroup::device() const { return member_->rank()->device(); }
+
+int ProcessGroup::global_rank(int group_rank) const {
+  if (group_rank < 0 || group_rank >= size()) {
+    throw UsageError(fmt::format("global_rank({}): group {} has ranks 0 to {}", group_rank,
+                                 detail::quote(name()), size() - 1));
+  }
+  return member_->group()->global_rank(group_rank);
+}
+
+std::chrono::nanoseconds ProcessGroup::now() const { return member_->rank()->primitive().now(); }
+
+void ProcessGroup::elapse(std::chrono::nanoseconds duration) const {
+  if (duration.count() < 0) {
+    throw UsageError(
+        fmt::format("elapse({}): time cannot run backward", detail::format_duration(duration)));
+  }
+  member_->rank()->primitive().elapse(duration);
+}
+
+std::optional<ProcessGroup> ProcessGroup::split(int color, int key, std::string name,
+                                                CallSite site) const {
+  const std::shared_ptr<detail::Rank>& rank = member_->rank();
+  Operation call =
+      calls::split(member_->at(std::move(site)), {color, key, rank->unused_group_id()});
+  const std::shared_ptr<Group> joined = call.joined;
+  member_->call(std::move(call));
+  if (color < 0) return std::nullopt;
+
+  joined->name = name.empty() ? fmt::format("{}/{}", this->name(), color) : std::move(name);
+  rank->note_group(joined->id);
+  return ProcessGroup(std::make_shared<detail::Member>(rank, *joined));
+}
+
+Tensor ProcessGroup::allgather(const Tensor& in, CallSite site) const {
+  Tensor out = room_for_all(in, size());
+  allgather(in, out, std::move(site));
+  return out;
+}
+
+Tensor ProcessGroup::reduce_scatter(const Tensor& in, ReduceOp op, CallSite site) const {
+  Operation call = calls::reduce_scatter(member_->at(std::move(site)), in, op);
+  Tensor out = call.out;
+  member_->call(std::move(call));
+  return out;
+}
+
+std::optional<Tensor> ProcessGroup::gather(const Tensor& in, int root, CallSite site) const {
+  std::optional<Tensor> out;
+  if (rank() == root) out = room_for_all(in, size());
+  gather(in, out.value_or(Tensor()), root, std::move(site));
+  return out;
+}
+
+void ProcessGroup::allreduce(const Tensor& data, ReduceOp op, CallSite site) const {
+  member_->call(calls::allreduce(member_->at(std::move(site)), data, op));
+}
+
+CommHandle ProcessGroup::iallreduce(const Tensor& data, ReduceOp op, CallSite site) const {
+  return member_->start(calls::allreduce(member_->at(std::move(site)), data, op));
+}
+
+void ProcessGroup::reduce(const Tensor& data, ReduceOp op, int root, CallSite site) const {
+  member_->call(calls::reduce(member_->at(std::move(site)), data, op, root));
+}
+
+CommHandle ProcessGroup::ireduce(const Tensor& data, ReduceOp op, int root, CallSite site) const {
+  return member_->start(calls::reduce(member_->at(std::move(site)), data, op, root));
+}
+
+void ProcessGroup::broadcast(const Tensor& data, int root, CallSite site) const {
+  member_->call(calls::broadcast(member_->at(std::move(site)), data, root));
+}
+
+CommHandle ProcessGroup::ibroadcast(const Tensor& data, int root, CallSite site) const {
+  return member_->start(calls::broadcast(member_->at(std::move(site)), data, root));
+}
+
+void ProcessGroup::allgather(const Tensor& in, const Tensor& out, CallSite site) const {
+  member_->call(calls::allgather(member_->at(std::move(site)), in, out));
+}
+
+CommHandle ProcessGroup::iallgather(const Tensor& in, const Tensor& out, CallSite site) const {
+  return member_->start(calls::allgather(member_->at(std::move(site)), in, out));
+}
+
+void ProcessGroup::allgather(const Tensor& in, const Tensor& out, const Rows& rows,
+                             CallSite site) const {
+  member_->call(calls::allgather(member_->at(std::move(site)), in, out, rows));
+}
+
+CommHandle ProcessGroup::iallgather(const Tensor& in, const Tensor& out, const Rows& rows,
+                                    CallSite site) const {
+  return member_->start(calls::allgather(member_->at(std::move(site)), in, out, rows));
+}
+
+void ProcessGroup::reduce_scatter(const Tensor& in, const Tensor& out, ReduceOp op,
+                                  CallSite site) const {
+  member_->call(calls::reduce_scatter(member_->at(std::move(site)), in, out, op));
+}
+
+CommHandle ProcessGroup::ireduce_scatter(const Tensor& in, const Tensor& out, ReduceOp op,
+                                         CallSite site) const {
+  return member_->start(calls::reduce_scatter(member_->at(std::move(site)), in, out, op));
+}
+
+void ProcessGroup::reduce_scatter(const Tensor& in, const Tensor& out, const Rows& rows,
+                                  ReduceOp op, CallSite site) const {
+  member_->call(calls::reduce_scatter(member_->at(std::move(site)), in, out, rows, op));
+}
+
+CommHandle ProcessGroup::ireduce_scatter(const Tensor& in, const Tensor& out, const Rows& rows,
+                                         ReduceOp op, CallSite site) const {
+  return member_->start(calls::reduce_scatter(member_->at(std::move(site)), in, out, rows, op));
+}
+
+void ProcessGroup::gather(const Tensor& in, const Tensor& out, int root, CallSite site) const {
+  member_->call(calls::gather(member_->at(std::move(site)), in, out, root));
+}
+
+CommHandle ProcessGroup::igather(const Tensor& in, const Tensor& out, int root,
+                                 CallSite site) const {
+  return member_->start(calls::gather(member_->at(std::move(site)), in, out, root));
+}
+
+void ProcessGroup::scatter(const Tensor& in, const Tensor& out, int root, CallSite site) const {
+  member_->call(calls::scatter(member_->at(std::move(site)), in, out, root));
+}
+
+CommHandle ProcessGroup::iscatter(const Tensor& in, const Tensor& out, int root,
+                                  CallSite site) const {
+  return member_->start(calls::scatter(member_->at(std::move(site)), in, out, root));
+}
+
+void ProcessGroup::alltoall(const Tensor& in, const Tensor& out, CallSite site) const {
+  member_->call(calls::alltoall(member_->at(std::move(site)), in, out));
+}
+
+CommHandle ProcessGroup::ialltoall(const Tensor& in, const Tensor& out, CallSite site) const {
+  return member_->start(calls::alltoall(member_->at(std::move(site)), in, out));
+}
+
+void ProcessGroup::alltoall(const Tensor& in, const Tensor& out, const Rows& send_rows,
+                            const Rows& recv_rows, CallSite site) const {
+  member_->call(calls::alltoall(member_->at(std::move(site)), in, out, send_rows, recv_rows));
+}
+
+CommHandle ProcessGroup::ialltoall(const Tensor& in, const Tensor& out, const Rows& send_rows,
+                                   const Rows& recv_rows, CallSite site) const {
+  return member_->start(
+      calls::alltoall(member_->at(std::move(site)), in, out, send_rows, recv_rows));
+}
+
+void ProcessGroup::barrier(CallSite site) const {
+  member_->call(calls::barrier(member_->at(std::move(site))));
+}
+
+CommHandle ProcessGroup::ibarrier(CallSite site) const {
+  return member_->start(calls::barrier(member_->at(std::move(site))));
+}
+
+void ProcessGroup::send(const Tensor& data, int to, CallSite site) const {
+  member_->call(calls::send(member_->at(std::move(site)), data, to));
+}
+
+CommHandle ProcessGroup::isend(const Tensor& data, int to, CallSite site) const {
+  return member_->start(calls::send(member_->at(std::move(site)), data, to));
+}
+
+void ProcessGroup::recv(const Tensor& data, int from, CallSite site) const {
+  member_->call(calls::recv(member_->at(std::move(site)), data, from));
+}
+
+CommHandle ProcessGroup::irecv(const Tensor& data, int from, CallSite site) const {
+  return member_->start(calls::recv(member_->at(std::move(site)), data, from));
+}
+
+}  // namespace rankwise

@@ -1,0 +1,36 @@
+#include "rounds.hpp"
+
+#include <memory>
+
+namespace rankwise::detail {
+
+void Rounds::add(CallKind kind, const Tensor& data, int peer) {
+  transfers_.push_back({.kind = kind,
+                        .group = call_.group,
+                        .in = data,
+                        .out = data,
+                        .peer = peer,
+                        .site = call_.site,
+                        .channel = collective_channel(*call_.group),
+                        .part_of = &call_});
+}
+
+std::vector<Tensor> Rounds::scratch(int count, std::int64_t elements, DType dtype) {
+  // The kernel copies from a socket much faster into page-aligned memory.
+  constexpr std::size_t kPage = 4096;
+  const std::size_t stride = (elements * size_of(dtype) + kPage - 1) / kPage * kPage;
+  std::size_t space = count * stride + kPage;
+  if (scratch_.bytes() < space) scratch_ = Tensor::zeros({space}, DType::UInt8);
+  void* start = scratch_.data();
+  std::align(kPage, count * stride, start, space);
+
+  std::vector<Tensor> buffers;
+  buffers.reserve(count);
+  for (int i = 0; i < count; ++i) {
+    buffers.push_back(Tensor::wrap(static_cast<std::byte*>(start) + i * stride, {elements}, dtype,
+                                   Device::cpu()));
+  }
+  return buffers;
+}
+
+}  // namespace rankwise::detail

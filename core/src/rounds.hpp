@@ -1,0 +1,56 @@
+#pragma once
+
+#include <coroutine>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+#include "member.hpp"
+#include "rankwise/operation.hpp"
+#include "task.hpp"
+
+namespace rankwise::detail {
+
+/// One member's view of a collective in progress. The algorithm adds transfers, and awaits
+/// `finish_round()`; whoever runs it takes those transfers, moves them, and resumes it.
+class Rounds {
+ public:
+  /// `scratch` is a byte buffer that may be grown, and is used again by later collectives.
+  Rounds(const Operation& call, Tensor& scratch) : call_(call), scratch_(scratch) {}
+
+  const Operation& call() const { return call_; }
+  int rank() const { return call_.group->rank; }
+  int size() const { return call_.group->size(); }
+
+  void send(const Tensor& data, int to) { add(CallKind::Send, data, to); }
+  void recv(const Tensor& data, int from) { add(CallKind::Recv, data, from); }
+
+  struct RoundEnd {
+    Rounds& rounds;
+    bool await_ready() const { return rounds.transfers_.empty(); }
+    void await_suspend(std::coroutine_handle<> algorithm) const { rounds.paused_ = algorithm; }
+    static void await_resume() {}
+  };
+  RoundEnd finish_round() { return {*this}; }
+
+  /// `count` flat, page-aligned buffers, valid until the next call of this function.
+  std::vector<Tensor> scratch(int count, std::int64_t elements, DType dtype);
+
+  // For whoever runs the algorithm.
+  std::vector<Operation> take_transfers() { return std::exchange(transfers_, {}); }
+  std::coroutine_handle<> paused() const { return paused_; }
+
+ private:
+  void add(CallKind kind, const Tensor& data, int peer);
+
+  const Operation& call_;
+  Tensor& scratch_;
+  std::vector<Operation> transfers_;
+  std::coroutine_handle<> paused_;
+};
+
+/// Runs `rounds.call()`, any collective, by the algorithm that suits its size.
+Task run_collective(Rounds& rounds);
+
+}  // namespace rankwise::detail

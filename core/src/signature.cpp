@@ -1,0 +1,67 @@
+#include "rankwise/detail/signature.hpp"
+
+#include <array>
+
+namespace rankwise::detail {
+namespace {
+
+/// Labels are cut to this length, which keeps an envelope within its limit.
+constexpr std::size_t kMaxLabelBytes = 255;
+
+}  // namespace
+
+Signature signature_of(const Operation& operation) {
+  if (const Operation* whole = operation.part_of) {
+    Signature signature = signature_of(*whole);
+    if (signature.uneven) {
+      const bool sends = operation.kind == CallKind::Send;
+      signature.rows = (sends ? whole->send_rows : whole->recv_rows)[operation.peer];
+    }
+    return signature;
+  }
+
+  const Group& group = *operation.group;
+  const Tensor& tensor = operation.kind == CallKind::Scatter ? operation.out : operation.in;
+  const bool uneven = !operation.send_rows.empty();
+  const std::string_view path = operation.site.file();
+  return {.kind = operation.kind,
+          .uneven = uneven,
+          .meta = tensor.device() == Device::meta(),
+          .number = operation.number,
+          .batch_size = operation.batch_size,
+          .op = operation.op,
+          .peer = operation.is_transfer() ? group.global_rank(operation.peer) : operation.peer,
+          .dtype = tensor.dtype(),
+          .shape = uneven ? tensor.shape().row() : tensor.shape(),
+          .name = tensor.name(),
+          .rank = group.global_rank(group.rank),
+          .group = group.name.substr(0, kMaxLabelBytes),
+          .file = std::string(path.substr(path.rfind('/') + 1, kMaxLabelBytes)),
+          .line = operation.site.line()};
+}
+
+std::optional<std::string_view> difference(const Signature& a, const Signature& b) {
+  const bool transfer = a.is_transfer() && b.is_transfer();
+  if (!transfer) {
+    if (a.number != b.number) return "number";
+    if (a.kind != b.kind || a.uneven != b.uneven) return "kind";
+    if (a.op != b.op) return "op";
+    if (a.peer != b.peer) return "root";
+    if (a.name != b.name) return "name";
+  }
+  if (a.dtype != b.dtype) return "dtype";
+  if (a.shape != b.shape) return "shape";
+  if (a.rows != b.rows) return "rows";
+  if (a.meta != b.meta) return "device";
+  if (a.batch_size != b.batch_size) return "batch";
+  return std::nullopt;
+}
+
+std::string_view name_of(CallKind kind) {
+  constexpr std::array<std::string_view, 12> kNames{
+      "send",           "recv",   "allreduce", "reduce",   "broadcast", "allgather",
+      "reduce_scatter", "gather", "scatter",   "alltoall", "barrier",   "split"};
+  return kNames.at(static_cast<std::size_t>(kind));
+}
+
+}  // namespace rankwise::detail

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <coroutine>
+#include <exception>
+#include <utility>
+
+namespace rankwise::detail {
+
+/// A coroutine without a result. It starts when awaited (or resumed), and passes on its exception.
+class [[nodiscard]] Task {
+ public:
+  struct promise_type {
+    std::coroutine_handle<> caller = std::noop_coroutine();
+    std::exception_ptr error;
+
+    struct ReturnToCaller : std::suspend_always {
+      static std::coroutine_handle<> await_suspend(
+          std::coroutine_handle<promise_type> self) noexcept {
+        return self.promise().caller;
+      }
+    };
+
+    Task get_return_object() { return Task(Handle::from_promise(*this)); }
+    static std::suspend_always initial_suspend() { return {}; }
+    static ReturnToCaller final_suspend() noexcept { return {}; }
+    static void return_void() {}
+    void unhandled_exception() { error = std::current_exception(); }
+  };
+
+  Task(Task&& other) noexcept : handle_(std::exchange(other.handle_, nullptr)) {}
+  Task& operator=(Task&&) = delete;
+  ~Task() {
+    if (handle_) handle_.destroy();
+  }
+
+  std::coroutine_handle<> handle() const { return handle_; }
+  bool done() const { return handle_.done(); }
+  std::exception_ptr error() const { return handle_.promise().error; }
+
+  static bool await_ready() { return false; }
+  std::coroutine_handle<> await_suspend(std::coroutine_handle<> caller) {
+    handle_.promise().caller = caller;
+    return handle_;
+  }
+  void await_resume() const {
+    if (error()) std::rethrow_exception(error());
+  }
+
+ private:
+  using Handle = std::coroutine_handle<promise_type>;
+  explicit Task(Handle handle) : handle_(handle) {}
+
+  Handle handle_;
+};
+
+}  // namespace rankwise::detail

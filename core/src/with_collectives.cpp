@@ -1,0 +1,152 @@
+// with_collectives(): runs the algorithms on top of a backend's transfers.
+
+#include <atomic>
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "rankwise/primitive.hpp"
+#include "rounds.hpp"
+
+namespace rankwise {
+namespace {
+
+using detail::Rounds;
+using detail::Task;
+
+struct Call {
+  std::shared_ptr<Request> request;
+  const Operation* operation;
+};
+
+/// One collective, from its first round to its last.
+struct Run {
+  Run(Call started, Tensor spare)
+      : call(std::move(started)), scratch(std::move(spare)), rounds(*call.operation, scratch) {}
+
+  Call call;
+  Tensor scratch;
+  Rounds rounds;
+  std::optional<Task> task;
+  std::exception_ptr error;
+  /// A round may finish before its submit() returns, even on another thread. Each side flips this,
+  /// and the later one goes on, so the stack does not grow with the rounds.
+  std::atomic<bool> baton = false;
+};
+
+/// A group's collectives share one channel, so they run one after the other, from a queue. Those of
+/// different groups overlap. No lock is held while an algorithm or the backend runs.
+class WithCollectives final : public CommunicationPrimitive {
+ public:
+  explicit WithCollectives(std::unique_ptr<CommunicationPrimitive> transfers)
+      : transfers_(std::move(transfers)) {}
+
+  void submit(std::shared_ptr<Request> request) override {
+    const std::vector<Operation>& operations = request->operations();
+    if (std::ranges::all_of(operations, &Operation::is_transfer)) {
+      transfers_->submit(std::move(request));
+      return;
+    }
+    for (const Operation& operation : operations) {
+      if (operation.is_transfer()) {
+        transfers_->submit(std::make_shared<Request>(
+            std::vector{operation}, request->blocking(),
+            [request](std::exception_ptr error) { request->complete(std::move(error)); }));
+      } else {
+        advance(enqueue({request, &operation}));
+      }
+    }
+  }
+
+  std::exception_ptr abort(std::exception_ptr cause) override {
+    return transfers_->abort(std::move(cause));
+  }
+  void close() override { transfers_->close(); }
+  void wait(const Request& request, std::chrono::nanoseconds deadline) override {
+    transfers_->wait(request, deadline);
+  }
+  void poll(const Request& request) override { transfers_->poll(request); }
+  std::chrono::nanoseconds now() const override { return transfers_->now(); }
+  void elapse(std::chrono::nanoseconds duration) override { transfers_->elapse(duration); }
+
+ private:
+  /// Returns the call's run if it is its turn.
+  std::shared_ptr<Run> enqueue(Call call) {
+    const std::scoped_lock lock(mutex_);
+    const auto [queue, idle] = queues_.try_emplace(call.operation->group->id);
+    if (idle) return begin(std::move(call));
+    queue->second.push_back(std::move(call));
+    return nullptr;
+  }
+
+  /// Reports the run done, and returns the next one of its group, if any.
+  std::shared_ptr<Run> retire(Run& run) {
+    std::shared_ptr<Run> next;
+    {
+      const std::scoped_lock lock(mutex_);
+      if (!failure_) failure_ = run.error;
+      if (run.scratch.bytes() > spare_.bytes()) std::swap(spare_, run.scratch);
+      const auto queue = queues_.find(run.call.operation->group->id);
+      if (queue->second.empty()) {
+        queues_.erase(queue);
+      } else {
+        next = begin(std::move(queue->second.front()));
+        queue->second.pop_front();
+      }
+    }
+    run.call.request->complete(run.error);
+    return next;
+  }
+
+  std::shared_ptr<Run> begin(Call call) {
+    auto run = std::make_shared<Run>(std::move(call), std::exchange(spare_, {}));
+    run->error = failure_;
+    return run;
+  }
+
+  /// Takes the algorithm to the end of its next round. False when it has ended.
+  static bool resume(Run& run) {
+    if (run.error) return false;
+    if (run.task) {
+      run.rounds.paused().resume();
+    } else {
+      run.task.emplace(detail::run_collective(run.rounds)).handle().resume();
+    }
+    if (!run.task->done()) return true;
+    run.error = run.task->error();
+    return false;
+  }
+
+  /// Works through a group's queue until it is empty or a round has to wait.
+  void advance(std::shared_ptr<Run> run) {
+    while (run) {
+      if (!resume(*run)) {
+        run = retire(*run);
+        continue;
+      }
+      run->baton = false;
+      transfers_->submit(std::make_shared<Request>(run->rounds.take_transfers(),
+                                                   run->call.request->blocking(),
+                                                   [this, run](std::exception_ptr error) {
+                                                     run->error = std::move(error);
+                                                     if (run->baton.exchange(true)) advance(run);
+                                                   }));
+      if (!run->baton.exchange(true)) return;
+    }
+  }
+
+  std::mutex mutex_;
+  std::map<std::uint64_t, std::deque<Call>> queues_;  // By group: those behind the running call.
+  Tensor spare_;                                      // Scratch that no run holds.
+  std::exception_ptr failure_;
+  std::unique_ptr<CommunicationPrimitive> transfers_;  // Last, so its threads end first.
+};
+
+}  // namespace
+
+std::unique_ptr<CommunicationPrimitive> with_collectives(
+    std::unique_ptr<CommunicationPrimitive> transfers) {
+  return std::make_unique<WithCollectives>(std::move(transfers));
+}
+
+}  // namespace rankwise

@@ -1,0 +1,9 @@
+find_package(Eigen3 REQUIRED NO_MODULE)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(ZLIB REQUIRED)
+
+rankwise_executable(train_fashion
+  train_fashion/dataset.cpp train_fashion/main.cpp train_fashion/mlp.cpp train_fashion/report.cpp)
+target_link_libraries(train_fashion PRIVATE CLI11::CLI11 Eigen3::Eigen OpenSSL::Crypto ZLIB::ZLIB)
+# Unoptimised Eigen is over 50 times slower, so the model is optimised in a debug build too.
+set_source_files_properties(train_fashion/mlp.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Debug>:-O2>)

@@ -1,0 +1,40 @@
+#include <array>
+
+#include "meeting.hpp"
+#include "rankwise/detail/diagnosis.hpp"
+
+namespace rankwise::sim {
+namespace {
+
+using detail::Signature;
+using detail::signature_of;
+
+void check_rows(const Operation& sender, const Operation& receiver) {
+  const std::int64_t sent = sender.send_rows[receiver.group->rank];
+  const std::int64_t expected = receiver.recv_rows[sender.group->rank];
+  if (sent == expected) return;
+  std::array pair{signature_of(sender), signature_of(receiver)};
+  pair[0].rows = sent;
+  pair[1].rows = expected;
+  throw detail::mismatch_error(pair);
+}
+
+}  // namespace
+
+void check_agreement(const Meeting& meeting) {
+  const Operation& first = *meeting.front().call;
+  if (first.is_transfer()) return check_envelope(envelope(first), *meeting.back().call);
+
+  std::vector<Signature> calls;
+  calls.reserve(meeting.size());
+  for (const Posted& posted : meeting) calls.push_back(signature_of(*posted.call));
+  for (const Signature& call : calls) {
+    if (detail::difference(calls.front(), call)) throw detail::mismatch_error(calls);
+  }
+  if (!calls.front().uneven) return;
+  for (const Posted& sender : meeting) {
+    for (const Posted& receiver : meeting) check_rows(*sender.call, *receiver.call);
+  }
+}
+
+}  // namespace rankwise::sim

@@ -1,0 +1,85 @@
+#include "matcher.hpp"
+
+#include <set>
+
+namespace rankwise::sim {
+
+std::vector<Meeting> Matcher::post(Posted posted) {
+  if (posted.call->is_transfer()) return post_transfer(std::move(posted));
+  const int rank = posted.rank();
+  collectives_[rank].push_back(std::move(posted));
+  return collectives_[rank].size() == 1 ? arrive(rank) : std::vector<Meeting>();
+}
+
+std::vector<Meeting> Matcher::post_transfer(Posted posted) {
+  const Operation& call = *posted.call;
+  const bool sends = call.kind == CallKind::Send;
+  const int peer = call.group->global_rank(call.peer);
+  const Route route{call.channel, sends ? posted.rank() : peer, sends ? peer : posted.rank()};
+
+  std::list<Posted>& queue = transfers_[route];
+  if (queue.empty() || queue.front().call->kind == call.kind) {
+    queue.push_back(std::move(posted));
+    return {};
+  }
+  Meeting meeting{std::move(queue.front()), std::move(posted)};
+  if (sends) std::swap(meeting.front(), meeting.back());
+  queue.pop_front();
+  if (queue.empty()) transfers_.erase(route);
+  return {std::move(meeting)};
+}
+
+// A meeting brings each member's next collective to the front, which may complete further meetings.
+std::vector<Meeting> Matcher::arrive(int rank) {
+  std::vector<Meeting> meetings;
+  std::vector<int> arriving{rank};
+  for (std::size_t i = 0; i < arriving.size(); ++i) {
+    const Group& group = *collectives_[arriving[i]].front().call->group;
+    if (++arrivals_[key_of(group)] < group.size()) continue;
+    arrivals_.erase(key_of(group));
+
+    Meeting& meeting = meetings.emplace_back();
+    meeting.reserve(group.size());
+    for (const int member : *group.members) {
+      meeting.push_back(std::move(collectives_[member].front()));
+      collectives_[member].pop_front();
+      if (!collectives_[member].empty()) arriving.push_back(member);
+    }
+  }
+  return meetings;
+}
+
+std::vector<detail::Stall> Matcher::stalls() const {
+  std::vector<detail::Stall> stalls;
+  for (const auto& [route, queue] : transfers_) {
+    const Operation& call = *queue.front().call;
+    stalls.push_back({{detail::signature_of(call)}, {call.group->global_rank(call.peer)}});
+  }
+
+  std::set<GroupKey> seen;
+  for (const std::list<Posted>& queue : collectives_) {
+    if (queue.empty()) continue;
+    const Group& group = *queue.front().call->group;
+    if (!seen.insert(key_of(group)).second) continue;
+    detail::Stall& stall = stalls.emplace_back();
+    for (const int member : *group.members) {
+      const std::list<Posted>& theirs = collectives_[member];
+      if (!theirs.empty() && key_of(*theirs.front().call->group) == key_of(group)) {
+        stall.calls.push_back(detail::signature_of(*theirs.front().call));
+      } else {
+        stall.awaited.push_back(member);
+      }
+    }
+  }
+  return stalls;
+}
+
+std::vector<Posted> Matcher::drain() {
+  std::vector<Posted> all;
+  for (auto& [route, queue] : transfers_) all.insert(all.end(), queue.begin(), queue.end());
+  for (auto& queue : collectives_) all.insert(all.end(), queue.begin(), queue.end());
+  *this = Matcher(static_cast<int>(collectives_.size()));
+  return all;
+}
+
+}  // namespace rankwise::sim

@@ -1,0 +1,43 @@
+#pragma once
+
+// What the other layers need from tensor/ and users do not.
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "rankwise/tensor.hpp"
+
+namespace rankwise::detail {
+
+bool is_float(DType dtype);
+
+/// The dtype in which partial results of `dtype` are kept: Float32 for the 16-bit floats.
+DType accumulator_of(DType dtype);
+
+/// For a pair that supports() refuses: names it, and the ops that the dtype has.
+std::string why_unsupported(ReduceOp op, DType dtype);
+
+/// Throws unless the tensor is on the host or the meta device.
+void require_no_cuda(Device device);
+
+bool overlap(const Tensor& a, const Tensor& b);
+
+/// A 1-D view of all elements.
+Tensor flat(const Tensor& tensor);
+
+/// Users' text in double quotes, with control characters escaped.
+std::string quote(std::string_view text);
+
+enum class InstructionSet { Baseline, Avx2, Avx512 };
+
+/// Those that this processor runs, the widest last.
+std::span<const InstructionSet> instruction_sets();
+
+/// fold() without its checks, where the inputs may be partial results: Avg divides by `terms`.
+void fold_unchecked(std::span<const Tensor> inputs, const Tensor& out, ReduceOp op,
+                    std::int64_t terms, InstructionSet set = instruction_sets().back());
+
+}  // namespace rankwise::detail

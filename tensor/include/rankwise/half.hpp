@@ -1,0 +1,68 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+
+// Marks element code: one definition, inlined into the CPU's vector loops and into CUDA kernels.
+#ifdef __CUDACC__
+#define RANKWISE_ELEMENT __host__ __device__ __forceinline__
+#else
+#define RANKWISE_ELEMENT [[gnu::always_inline]] inline
+#endif
+
+namespace rankwise {
+
+// Both types round to nearest even and turn every NaN into the positive quiet one. Rounding is done
+// on integers, so the thread's floating-point mode has no say.
+
+/// IEEE 754 binary16, the element type of DType::Float16.
+struct Float16 {
+  std::uint16_t bits;
+
+  Float16() = default;
+
+  RANKWISE_ELEMENT explicit Float16(float value) {
+    const auto wide = std::bit_cast<std::uint32_t>(value);
+    const std::uint32_t magnitude = wide & 0x7fffffffU;
+    const std::uint32_t exponent = magnitude >> 23;
+    // A normal result drops 13 bits. A subnormal one drops more, from a significand whose leading
+    // one is written out; at 25 nothing is left.
+    const bool normal = exponent >= 113;
+    const std::uint32_t exact =
+        normal ? magnitude - (112U << 23) : (magnitude & 0x7fffffU) | 0x800000U;
+    const std::uint32_t wanted = normal ? 13 : 126 - exponent;
+    const std::uint32_t drop = wanted < 25 ? wanted : 25;
+    const std::uint32_t below_half = 0x7fffffffU >> (32 - drop);
+    const std::uint32_t rounded = (exact + below_half + ((exact >> drop) & 1U)) >> drop;
+    const std::uint32_t number = (rounded < 0x7c00U ? rounded : 0x7c00U) | ((wide >> 16) & 0x8000U);
+    bits = static_cast<std::uint16_t>(magnitude > 0x7f800000U ? 0x7e00U : number);
+  }
+
+  RANKWISE_ELEMENT operator float() const {
+    const std::uint32_t magnitude = bits & 0x7fffU;
+    const std::uint32_t normal = (magnitude << 13) + ((magnitude < 0x7c00U ? 112U : 224U) << 23);
+    const auto subnormal = std::bit_cast<std::uint32_t>(
+        static_cast<float>(static_cast<std::int32_t>(magnitude)) * 0x1p-24F);
+    const std::uint32_t sign = (bits & 0x8000U) << 16;
+    return std::bit_cast<float>(sign | (magnitude < 0x400U ? subnormal : normal));
+  }
+};
+
+/// The upper half of a float, the element type of DType::BFloat16.
+struct BFloat16 {
+  std::uint16_t bits;
+
+  BFloat16() = default;
+
+  RANKWISE_ELEMENT explicit BFloat16(float value) {
+    const auto wide = std::bit_cast<std::uint32_t>(value);
+    const std::uint32_t rounded = (wide + 0x7fffU + ((wide >> 16) & 1U)) >> 16;
+    bits = static_cast<std::uint16_t>((wide & 0x7fffffffU) > 0x7f800000U ? 0x7fc0U : rounded);
+  }
+
+  RANKWISE_ELEMENT operator float() const {
+    return std::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16);
+  }
+};
+
+}  // namespace rankwise

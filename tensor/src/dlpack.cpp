@@ -1,0 +1,116 @@
+#include "rankwise/dlpack.hpp"
+
+#include <dlpack/dlpack.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <array>
+
+namespace rankwise {
+namespace {
+
+constexpr std::uint8_t kBoolCode = 6;  // kDLBool, which DLPack's header has only from 0.8.
+
+struct TypeCode {
+  DType dtype;
+  std::uint8_t code;
+};
+
+constexpr std::array<TypeCode, 12> kTypeCodes{{{DType::Bool, kBoolCode},
+                                               {DType::Int8, kDLInt},
+                                               {DType::UInt8, kDLUInt},
+                                               {DType::Int16, kDLInt},
+                                               {DType::Int32, kDLInt},
+                                               {DType::UInt32, kDLUInt},
+                                               {DType::Int64, kDLInt},
+                                               {DType::UInt64, kDLUInt},
+                                               {DType::Float16, kDLFloat},
+                                               {DType::BFloat16, kDLBfloat},
+                                               {DType::Float32, kDLFloat},
+                                               {DType::Float64, kDLFloat}}};
+
+DType import_dtype(DLDataType type) {
+  for (const auto [dtype, code] : kTypeCodes) {
+    if (type.code == code && type.bits == 8 * size_of(dtype) && type.lanes == 1) return dtype;
+  }
+  throw UsageError(fmt::format("DLPack type (code {}, {} bits, {} lanes) has no dtype in Rankwise",
+                               type.code, type.bits, type.lanes));
+}
+
+Device import_device(DLDevice device) {
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return Device::cpu();
+  if (device.device_type == kDLCUDA) return Device::cuda(device.device_id);
+  throw UsageError(fmt::format("DLPack device type {} is neither the host nor CUDA",
+                               static_cast<int>(device.device_type)));
+}
+
+std::vector<std::int64_t> dense_strides(const Shape& shape) {
+  std::vector<std::int64_t> strides(shape.size(), 1);
+  for (std::size_t i = shape.size(); i > 1; --i) strides[i - 2] = strides[i - 1] * shape[i - 1];
+  return strides;
+}
+
+void require_contiguous(const Tensor& tensor, std::span<const std::int64_t> strides) {
+  const std::vector<std::int64_t> dense = dense_strides(tensor.shape());
+  for (std::size_t i = 0; i < strides.size(); ++i) {
+    // A stride that is never taken may hold anything.
+    if (tensor.numel() > 0 && tensor.shape()[i] > 1 && strides[i] != dense[i]) {
+      throw UsageError(fmt::format("{} with strides [{}] is not contiguous; pass a contiguous copy",
+                                   to_string(tensor), fmt::join(strides, ", ")));
+    }
+  }
+}
+
+/// All that a lent tensor points to.
+struct Loan {
+  Tensor tensor;
+  std::vector<std::int64_t> shape;
+  std::vector<std::int64_t> strides;
+  DLManagedTensor managed{};
+};
+
+}  // namespace
+
+DLManagedTensor* to_dlpack(const Tensor& tensor) {
+  if (tensor.read_only() || tensor.device() == Device::meta()) {
+    throw UsageError(
+        fmt::format("cannot lend {} through DLPack: it has no writable memory", to_string(tensor)));
+  }
+  const Shape& shape = tensor.shape();
+  auto* loan = new Loan{tensor, {shape.begin(), shape.end()}, dense_strides(shape)};
+  loan->managed.manager_ctx = loan;
+  loan->managed.deleter = [](DLManagedTensor* self) {
+    delete static_cast<Loan*>(self->manager_ctx);
+  };
+  DLTensor& lent = loan->managed.dl_tensor;
+  lent.data = tensor.data();
+  lent.device = {tensor.device() == Device::cpu() ? kDLCPU : kDLCUDA, tensor.device().index};
+  lent.ndim = static_cast<int>(shape.size());
+  lent.dtype = {std::ranges::find(kTypeCodes, tensor.dtype(), &TypeCode::dtype)->code,
+                static_cast<std::uint8_t>(8 * size_of(tensor.dtype())), 1};
+  lent.shape = loan->shape.data();
+  lent.strides = loan->strides.data();
+  return &loan->managed;
+}
+
+Tensor from_dlpack(DLManagedTensor* managed) {
+  if (managed == nullptr) throw UsageError("from_dlpack was given a null pointer");
+  const DLTensor& source = managed->dl_tensor;
+  const auto dimensions = static_cast<std::size_t>(source.ndim);
+  if (dimensions > Shape::kMaxDimensions || (dimensions > 0 && source.shape == nullptr)) {
+    throw UsageError(fmt::format("DLPack tensor has no valid shape of {} dimensions", source.ndim));
+  }
+  void* memory =
+      source.data == nullptr ? nullptr : static_cast<std::byte*>(source.data) + source.byte_offset;
+  const Tensor borrowed =
+      Tensor::wrap(memory, std::vector<std::int64_t>(source.shape, source.shape + dimensions),
+                   import_dtype(source.dtype), import_device(source.device));
+  if (source.strides != nullptr) require_contiguous(borrowed, {source.strides, dimensions});
+
+  const std::shared_ptr<DLManagedTensor> owner(managed, [](DLManagedTensor* self) {
+    if (self->deleter != nullptr) self->deleter(self);
+  });
+  return Tensor::wrap(memory, borrowed.shape(), borrowed.dtype(), borrowed.device(), owner);
+}
+
+}  // namespace rankwise

@@ -1,0 +1,36 @@
+#pragma once
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#else
+#include <cfenv>
+#endif
+
+namespace rankwise::detail {
+
+/// While it lives, this thread rounds to nearest, keeps subnormals and traps nothing, whatever
+/// mode the program (or a library built with fast-math) has set.
+class DefaultFloatMode {
+ public:
+#ifdef __x86_64__
+  DefaultFloatMode() { _mm_setcsr(_MM_MASK_MASK); }
+  ~DefaultFloatMode() { _mm_setcsr(saved_); }
+#else
+  DefaultFloatMode() {
+    std::fegetenv(&saved_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultFloatMode() { std::fesetenv(&saved_); }
+#endif
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+
+ private:
+#ifdef __x86_64__
+  unsigned saved_ = _mm_getcsr();
+#else
+  std::fenv_t saved_{};
+#endif
+};
+
+}  // namespace rankwise::detail

@@ -1,0 +1,208 @@
+#include "rankwise/tensor.hpp"
+
+#include <fmt/core.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <ostream>
+
+#include "rankwise/detail/tensor_support.hpp"
+
+namespace rankwise {
+namespace {
+
+constexpr std::size_t kAlignment = 64;
+
+/// Refuses a shape whose bytes do not fit 63 bits. An empty tensor's other extents must fit too,
+/// so that no stride or row size can overflow later.
+std::int64_t count_elements(const Shape& shape, DType dtype) {
+  if (shape.size() > Shape::kMaxDimensions) {
+    throw UsageError(fmt::format("a tensor has at most {} dimensions, not {}",
+                                 Shape::kMaxDimensions, shape.size()));
+  }
+  auto bytes = static_cast<std::int64_t>(size_of(dtype));
+  std::int64_t count = 1;
+  for (const std::int64_t extent : shape) {
+    if (extent < 0) {
+      throw UsageError(fmt::format("shape {} has a negative extent", to_string(shape)));
+    }
+    if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(extent, 1), &bytes)) {
+      throw UsageError(
+          fmt::format("{}{} is larger than 2^63 bytes", to_string(dtype), to_string(shape)));
+    }
+    count *= extent;
+  }
+  return count;
+}
+
+}  // namespace
+
+std::string to_string(Device device) {
+  if (device.kind == Device::Kind::Cuda) return fmt::format("cuda:{}", device.index);
+  return device.kind == Device::Kind::Meta ? "meta" : "cpu";
+}
+
+std::ostream& operator<<(std::ostream& stream, Device device) {
+  return stream << to_string(device);
+}
+
+std::string to_string(const Tensor& tensor) {
+  std::string text = to_string(tensor.dtype()) + to_string(tensor.shape());
+  if (!tensor.name().empty()) text += " " + detail::quote(tensor.name());
+  if (tensor.device() != Device::cpu()) text += " on " + to_string(tensor.device());
+  return text;
+}
+
+Tensor Tensor::zeros(Shape shape, DType dtype, Device device) {
+  detail::require_no_cuda(device);
+  Tensor tensor = wrap(nullptr, std::move(shape), dtype, Device::meta());
+  if (device == Device::meta()) return tensor;
+
+  // Aligned by hand, because only calloc gets fresh pages without writing zeros to them again.
+  std::size_t space = tensor.bytes() + kAlignment;
+  void* memory = std::calloc(space, 1);
+  if (memory == nullptr) {
+    throw BackendError(fmt::format("out of memory: {}{} needs {} bytes", to_string(dtype),
+                                   to_string(tensor.shape()), tensor.bytes()));
+  }
+  tensor.owner_ = std::shared_ptr<void>(memory, std::free);
+  tensor.data_ = std::align(kAlignment, tensor.bytes(), memory, space);
+  tensor.device_ = device;
+  return tensor;
+}
+
+Tensor Tensor::wrap(void* memory, Shape shape, DType dtype, Device device,
+                    std::shared_ptr<void> owner) {
+  Tensor tensor;
+  tensor.numel_ = count_elements(shape, dtype);
+  tensor.shape_ = std::move(shape);
+  tensor.dtype_ = dtype;
+  tensor.device_ = device;
+  if (device == Device::meta()) return tensor;
+
+  if (memory == nullptr && tensor.numel_ > 0) {
+    throw UsageError(fmt::format("cannot wrap a null pointer as {}", to_string(tensor)));
+  }
+  if (reinterpret_cast<std::uintptr_t>(memory) % size_of(dtype) != 0) {
+    throw UsageError(fmt::format("cannot wrap {} as {}: it is not aligned to {} bytes", memory,
+                                 to_string(tensor), size_of(dtype)));
+  }
+  tensor.data_ = memory;
+  tensor.owner_ = std::move(owner);
+  return tensor;
+}
+
+void* Tensor::host_data(DType as, bool writable) const {
+  if (device_ != Device::cpu()) {
+    throw UsageError(fmt::format("{} has no elements on the host", to_string(*this)));
+  }
+  if (as != dtype_) {
+    throw UsageError(fmt::format("cannot read {} as {}", to_string(*this), to_string(as)));
+  }
+  if (writable && read_only_) {
+    throw UsageError(fmt::format("{} wraps const memory; use values<const T>()", to_string(*this)));
+  }
+  return data_;
+}
+
+Tensor Tensor::reshape(Shape shape) const {
+  if (count_elements(shape, dtype_) != numel_) {
+    throw UsageError(fmt::format("cannot reshape {} to {}", to_string(*this), to_string(shape)));
+  }
+  Tensor view = *this;
+  view.shape_ = std::move(shape);
+  return view;
+}
+
+Tensor Tensor::slice(std::int64_t begin, std::int64_t end) const {
+  if (shape_.size() == 0 || begin < 0 || begin > end || end > shape_[0]) {
+    throw UsageError(fmt::format("{} has no rows [{}, {})", to_string(*this), begin, end));
+  }
+  const std::int64_t row = numel_ == 0 ? 0 : numel_ / shape_[0];
+  std::vector<std::int64_t> extents(shape_.begin(), shape_.end());
+  extents.front() = end - begin;
+
+  Tensor view = *this;
+  view.shape_ = std::move(extents);
+  view.numel_ = (end - begin) * row;
+  if (data_ != nullptr) {
+    view.data_ =
+        static_cast<std::byte*>(data_) + static_cast<std::size_t>(begin * row) * size_of(dtype_);
+  }
+  return view;
+}
+
+std::vector<Tensor> Tensor::unbind() const {
+  const Shape row = shape_.row();
+  std::vector<Tensor> rows;
+  rows.reserve(static_cast<std::size_t>(shape_[0]));
+  for (std::int64_t i = 0; i < shape_[0]; ++i) rows.push_back(slice(i, i + 1).reshape(row));
+  return rows;
+}
+
+Tensor Tensor::named(std::string name) const {
+  if (name.size() > kMaxNameBytes) {
+    throw UsageError(
+        fmt::format("a tensor's name has at most {} bytes, not {}", kMaxNameBytes, name.size()));
+  }
+  Tensor view = *this;
+  view.name_ = std::move(name);
+  return view;
+}
+
+Tensor Tensor::to(Device device) const {
+  if (device == device_) return *this;
+  Tensor copy = zeros(shape_, dtype_, device).named(name_);
+  copy.copy_from(*this);
+  return copy;
+}
+
+Tensor Tensor::clone() const {
+  Tensor copy = zeros(shape_, dtype_, device_).named(name_);
+  copy.copy_from(*this);
+  return copy;
+}
+
+void Tensor::copy_from(const Tensor& source) const {
+  const auto refuse = [&](std::string_view reason) {
+    return UsageError(
+        fmt::format("cannot copy {} into {}: {}", to_string(source), to_string(*this), reason));
+  };
+  if (source.shape_ != shape_ || source.dtype_ != dtype_) throw refuse("shape or dtype differs");
+  if (read_only_) throw refuse("it wraps const memory");
+  if (device_ == Device::meta()) return;
+  if (source.device_ == Device::meta()) throw refuse("a meta tensor has no data");
+  detail::require_no_cuda(device_);
+  detail::require_no_cuda(source.device_);
+  if (numel_ > 0 && data_ != source.data_) std::memmove(data_, source.data_, bytes());
+}
+
+void detail::require_no_cuda(Device device) {
+  if (device.kind == Device::Kind::Cuda) {
+    throw BackendError(fmt::format("cannot use {}: this build of Rankwise has no CUDA support",
+                                   to_string(device)));
+  }
+}
+
+bool detail::overlap(const Tensor& a, const Tensor& b) {
+  if (a.numel() == 0 || b.numel() == 0 || a.data() == nullptr || b.data() == nullptr) return false;
+  const auto a_begin = reinterpret_cast<std::uintptr_t>(a.data());
+  const auto b_begin = reinterpret_cast<std::uintptr_t>(b.data());
+  return a_begin < b_begin + b.bytes() && b_begin < a_begin + a.bytes();
+}
+
+Tensor detail::flat(const Tensor& tensor) {
+  return tensor.shape().size() == 1 ? tensor : tensor.reshape({tensor.numel()});
+}
+
+std::string detail::quote(std::string_view text) {
+  std::string result = "\"";
+  for (const char c : text) {
+    const auto code = static_cast<unsigned char>(c);
+    if (c == '"' || c == '\\') result += '\\';
+    result += code < 0x20 || code == 0x7f ? fmt::format("\\x{:02x}", code) : std::string(1, c);
+  }
+  return result + '"';
+}
+
+}  // namespace rankwise

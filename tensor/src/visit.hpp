@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "rankwise/dtype.hpp"
+#include "rankwise/errors.hpp"
+
+namespace rankwise::detail {
+
+/// Stands for Bool in kernels. Borrowed memory may hold any byte, which a C++ bool may not.
+struct BoolByte {
+  std::uint8_t byte;
+};
+
+/// Calls `visitor(std::type_identity<T>{})` with the dtype's element type.
+template <class Visitor>
+decltype(auto) visit(DType dtype, Visitor&& visitor) {
+  switch (dtype) {
+    case DType::Bool:
+      return visitor(std::type_identity<BoolByte>{});
+    case DType::Int8:
+      return visitor(std::type_identity<std::int8_t>{});
+    case DType::UInt8:
+      return visitor(std::type_identity<std::uint8_t>{});
+    case DType::Int16:
+      return visitor(std::type_identity<std::int16_t>{});
+    case DType::Int32:
+      return visitor(std::type_identity<std::int32_t>{});
+    case DType::UInt32:
+      return visitor(std::type_identity<std::uint32_t>{});
+    case DType::Int64:
+      return visitor(std::type_identity<std::int64_t>{});
+    case DType::UInt64:
+      return visitor(std::type_identity<std::uint64_t>{});
+    case DType::Float16:
+      return visitor(std::type_identity<Float16>{});
+    case DType::BFloat16:
+      return visitor(std::type_identity<BFloat16>{});
+    case DType::Float32:
+      return visitor(std::type_identity<float>{});
+    case DType::Float64:
+      return visitor(std::type_identity<double>{});
+  }
+  throw UsageError("not a DType: " + std::to_string(static_cast<int>(dtype)));
+}
+
+}  // namespace rankwise::detail

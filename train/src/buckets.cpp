@@ -1,0 +1,37 @@
+#include "buckets.hpp"
+
+#include <fmt/core.h>
+
+#include "rankwise/detail/tensor_support.hpp"
+
+namespace rankwise::train {
+
+std::vector<Bucket> pack_buckets(const Parameters& parameters, std::size_t limit) {
+  std::vector<Bucket> buckets;
+  for (std::size_t left = parameters.size(); left > 0;) {
+    Bucket& bucket = buckets.emplace_back();
+    const DType dtype = detail::accumulator_of(parameters[left - 1].gradient.dtype());
+    std::int64_t count = 0;
+    for (; left > 0; --left) {
+      const Tensor& next = parameters[left - 1].gradient;
+      const bool fits = detail::accumulator_of(next.dtype()) == dtype &&
+                        (count + next.numel()) * size_of(dtype) <= limit;
+      if (!fits && !bucket.parameters.empty()) break;
+      bucket.parameters.push_back(left - 1);
+      count += next.numel();
+    }
+
+    const std::string name = fmt::format("gradients from {}", parameters[left].name);
+    bucket.flat = Tensor::zeros({count}, dtype).named(name.substr(0, Tensor::kMaxNameBytes));
+    std::int64_t offset = 0;
+    for (const std::size_t index : bucket.parameters) {
+      const Tensor& gradient = parameters[index].gradient;
+      bucket.views.push_back(
+          bucket.flat.slice(offset, offset + gradient.numel()).reshape(gradient.shape()));
+      offset += gradient.numel();
+    }
+  }
+  return buckets;
+}
+
+}  // namespace rankwise::train

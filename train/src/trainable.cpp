@@ -1,0 +1,60 @@
+#include "trainable.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <functional>
+#include <set>
+
+#include "rankwise/detail/tensor_support.hpp"
+
+namespace rankwise::train {
+namespace {
+
+[[noreturn]] void refuse(const Parameter& parameter, std::string_view reason) {
+  throw UsageError(fmt::format("parameter {}: {}", detail::quote(parameter.name), reason));
+}
+
+/// Tied weights listed twice would be reduced and stepped twice.
+void require_apart(const Parameters& parameters) {
+  std::vector<std::pair<const Tensor*, const Parameter*>> tensors;
+  for (const Parameter& parameter : parameters) {
+    if (parameter.value.numel() == 0) continue;
+    tensors.emplace_back(&parameter.value, &parameter);
+    tensors.emplace_back(&parameter.gradient, &parameter);
+  }
+  std::ranges::stable_sort(tensors, std::less(),
+                           [](const auto& entry) { return entry.first->data(); });
+  for (std::size_t i = 1; i < tensors.size(); ++i) {
+    if (detail::overlap(*tensors[i - 1].first, *tensors[i].first)) {
+      refuse(*tensors[i].second, fmt::format("it shares memory with {}; list tied weights once",
+                                             detail::quote(tensors[i - 1].second->name)));
+    }
+  }
+}
+
+}  // namespace
+
+Parameters trainable(const Parameters& parameters) {
+  Parameters result;
+  std::set<std::string_view> names;
+  for (const Parameter& parameter : parameters) {
+    const auto& [name, value, gradient] = parameter;
+    if (!names.insert(name).second) refuse(parameter, "the name stands twice");
+    if (gradient.shape() == Shape{0} && value.shape() != Shape{0}) continue;
+    if (gradient.shape() != value.shape() || gradient.dtype() != value.dtype()) {
+      refuse(parameter, fmt::format("its value is {}, but its gradient is {}", to_string(value),
+                                    to_string(gradient)));
+    }
+    if (!detail::is_float(value.dtype())) refuse(parameter, "only floats have gradients");
+    if (value.device() != Device::cpu() || gradient.device() != Device::cpu()) {
+      refuse(parameter, "training needs host tensors");
+    }
+    if (value.read_only() || gradient.read_only()) refuse(parameter, "it wraps const memory");
+    result.push_back(parameter);
+  }
+  require_apart(result);
+  return result;
+}
+
+}  // namespace rankwise::train

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "rankwise/train/parameter.hpp"
+
+namespace rankwise::train {
+
+/// Those that are not frozen. Throws a UsageError that names any parameter unfit for training.
+Parameters trainable(const Parameters& parameters);
+
+}  // namespace rankwise::train

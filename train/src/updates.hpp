@@ -1,0 +1,46 @@
+#pragma once
+
+// What one optimizer step does to one element, in code that nvcc compiles too.
+
+#include <cmath>
+
+#include "rankwise/half.hpp"
+
+namespace rankwise::train {
+
+struct SgdUpdate {
+  double rate;
+  double momentum;
+  double weight_decay;
+
+  template <class T>
+  RANKWISE_ELEMENT void operator()(T& value, T gradient, T& velocity) const {
+    velocity = T(momentum) * velocity + (gradient + T(weight_decay) * value);
+    value -= T(rate) * velocity;
+  }
+
+  /// Without momentum, no velocity is kept.
+  template <class T>
+  RANKWISE_ELEMENT void operator()(T& value, T gradient) const {
+    value -= T(rate) * (gradient + T(weight_decay) * value);
+  }
+};
+
+struct AdamWUpdate {
+  double beta1;
+  double beta2;
+  double epsilon;
+  double kept;             ///< 1 - rate * weight_decay
+  double step_size;        ///< rate / (1 - beta1^t)
+  double root_correction;  ///< sqrt(1 - beta2^t)
+
+  template <class T>
+  RANKWISE_ELEMENT void operator()(T& value, T gradient, T& mean, T& square) const {
+    mean = T(beta1) * mean + T(1 - beta1) * gradient;
+    square = T(beta2) * square + T(1 - beta2) * gradient * gradient;
+    value = T(kept) * value -
+            T(step_size) * mean / (std::sqrt(square) / T(root_correction) + T(epsilon));
+  }
+};
+
+}  // namespace rankwise::train
