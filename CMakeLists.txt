@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(rankwise VERSION 0.1.0 LANGUAGES CXX
   DESCRIPTION "Simulation-first distributed training")
 
-option(RANKWISE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(RANKWISE_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(RANKWISE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(RANKWISE_WERROR "Treat warnings in Rankwise's own code as errors" OFF)
 
@@ -37,7 +37,11 @@ add_subdirectory(cli)
 if(RANKWISE_BUILD_EXAMPLES)
   add_subdirectory(examples)
 endif()
-#LATER
+if(RANKWISE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  add_subdirectory(bench)
+endif()
 
 install(EXPORT rankwise-targets NAMESPACE rankwise::
   DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/rankwise)

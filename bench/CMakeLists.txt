@@ -1,0 +1,1 @@
+rankwise_executable(bench_fold fold.cpp)

@@ -1,0 +1,61 @@
+// The fold kernel's speed with each instruction set, as a ratio to memcpy of the same inputs.
+// The contestants alternate, and each figure is the median of their ratios.
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <vector>
+
+#include "rankwise/detail/tensor_support.hpp"
+
+namespace {
+
+using namespace rankwise;
+using detail::InstructionSet;
+
+constexpr std::size_t kBytes = std::size_t{32} << 10;  // Of each input, so all stay in the cache.
+
+template <class Work>
+double seconds(Work work) {
+  const auto start = std::chrono::steady_clock::now();
+  for (int i = 0; i < 100; ++i) work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+double speed_over_memcpy(DType dtype, ReduceOp op, int count, InstructionSet set) {
+  const std::size_t elements = kBytes / size_of(dtype);
+  const std::vector<Tensor> inputs = Tensor::full({count, elements}, 1).to(dtype).unbind();
+  const Tensor out = Tensor::zeros({elements}, dtype);
+  std::array<double, 21> ratios{};
+  for (double& ratio : ratios) {
+    const double copying = seconds([&] {
+      for (const Tensor& input : inputs) out.copy_from(input);
+    });
+    ratio = copying / seconds([&] { detail::fold_unchecked(inputs, out, op, count, set); });
+  }
+  std::ranges::sort(ratios);
+  return ratios[ratios.size() / 2];
+}
+
+}  // namespace
+
+int main() {
+  constexpr std::array kNames{"baseline", "avx2", "avx512"};
+  fmt::print("{:9} {:4} {:>6}", "dtype", "op", "inputs");
+  for (const InstructionSet set : detail::instruction_sets()) {
+    fmt::print(" {:>8}", kNames[static_cast<int>(set)]);
+  }
+  for (const DType dtype : {DType::Float32, DType::BFloat16, DType::Float16, DType::Int32}) {
+    for (const ReduceOp op : {ReduceOp::Sum, ReduceOp::Max}) {
+      for (const int count : {2, 8}) {
+        fmt::print("\n{:9} {:4} {:6}", to_string(dtype), to_string(op), count);
+        for (const InstructionSet set : detail::instruction_sets()) {
+          fmt::print(" {:8.2f}", speed_over_memcpy(dtype, op, count, set));
+        }
+      }
+    }
+  }
+  fmt::print("\n");
+}

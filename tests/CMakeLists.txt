@@ -1,0 +1,70 @@
+find_package(doctest 2.4 REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+add_library(test_support OBJECT support/main.cpp support/reference.cpp support/worlds.cpp)
+rankwise_compile_options(test_support)
+target_include_directories(test_support PUBLIC support)
+target_link_libraries(test_support PUBLIC rankwise::rankwise rankwise::sim doctest::doctest)
+
+# Tests labelled "heavy" are left out of unoptimised and sanitized runs.
+function(rankwise_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "HEAVY" "" "")
+  add_test(NAME ${name} COMMAND ${test_UNPARSED_ARGUMENTS})
+  set_tests_properties(${name} PROPERTIES
+    TIMEOUT 600
+    FAIL_REGULAR_EXPRESSION "test cases: +0 \\|"
+    ENVIRONMENT_MODIFICATION "RANK=unset:;RANKWISE_CONFIG=unset:;RANKWISE_WORLD_SIZE=unset:")
+  if(test_HEAVY)
+    set_tests_properties(${name} PROPERTIES LABELS heavy)
+  endif()
+endfunction()
+
+function(rankwise_test_program target)
+  rankwise_executable(${target} ${ARGN})
+  target_link_libraries(${target} PRIVATE test_support)
+  # Tests are long to compile and quick to run.
+  target_compile_options(${target} PRIVATE -O0 $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+endfunction()
+
+# One suite for every backend.
+rankwise_test_program(conformance_tests
+  conformance/async_test.cpp conformance/failures_test.cpp conformance/groups_test.cpp
+  conformance/large_test.cpp conformance/movement_test.cpp conformance/reductions_test.cpp
+  conformance/usage_test.cpp)
+foreach(backend sim sim-transfers tcp)
+  rankwise_test(conformance.${backend}
+    conformance_tests --backend=${backend} --test-suite-exclude=large)
+endforeach()
+cmake_host_system_information(RESULT memory_mib QUERY TOTAL_PHYSICAL_MEMORY)
+if(memory_mib GREATER 7000)  # These need a little over 4 GiB.
+  foreach(backend sim tcp)
+    rankwise_test(large.${backend} HEAVY conformance_tests --backend=${backend} --test-suite=large)
+    set_tests_properties(large.${backend} PROPERTIES RESOURCE_LOCK memory)
+  endforeach()
+endif()
+
+rankwise_test_program(unit_tests
+  unit/config_test.cpp unit/data_parallel_test.cpp unit/dlpack_test.cpp unit/fold_test.cpp
+  unit/link_test.cpp unit/optimizers_test.cpp unit/outside_backend_test.cpp unit/property_test.cpp
+  unit/rendezvous_test.cpp unit/sampler_test.cpp unit/sim_test.cpp unit/tensor_test.cpp)
+target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/backends/tcp/src)
+target_link_libraries(unit_tests PRIVATE rankwise::tcp Boost::headers dlpack::dlpack rapidcheck)
+set(suites config property sim tcp tensor train)
+foreach(suite IN LISTS suites)
+  rankwise_test(unit.${suite} unit_tests --test-suite=${suite})
+endforeach()
+list(JOIN suites "," suites)
+rankwise_test(unit.other unit_tests --test-suite-exclude=${suites})
+
+set(programs ${CMAKE_CURRENT_SOURCE_DIR}/programs)
+set(cli $<TARGET_FILE:rankwise_cli>)
+rankwise_executable(rank_program programs/rank_program.cpp)
+rankwise_test(cli
+  ${programs}/cli_test.sh ${cli} $<TARGET_FILE:rank_program> ${PROJECT_SOURCE_DIR}/configs)
+rankwise_test(install HEAVY
+  ${programs}/install_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
+if(TARGET train_fashion)
+  rankwise_test(example.short ${programs}/example_test.sh ${cli} $<TARGET_FILE:train_fashion>)
+  rankwise_test(example.full HEAVY
+    ${programs}/example_test.sh ${cli} $<TARGET_FILE:train_fashion> full)
+endif()

@@ -1,0 +1,199 @@
+// Errors that end the world.
+
+#include <atomic>
+
+#include "testing.hpp"
+
+namespace rankwise::test {
+namespace {
+
+/// What `run` throws. Every rank must see that same error, in its call or in the next.
+template <class E>
+Caught ending(int size, const RankMain& rank_main) {
+  std::vector<Caught> seen(size);
+  const Caught cause = caught<E>([&] {
+    run(world_of(size), [&](ProcessGroup& world) {
+      seen[world.rank()] = caught<E>([&] {
+        rank_main(world);
+        world.barrier();
+      });
+      CHECK(caught<E>([&] { world.barrier(); }).text == seen[world.rank()].text);
+    });
+  });
+  for (const Caught& theirs : seen) CHECK(theirs.text == cause.text);
+  return cause;
+}
+
+/// One rank makes the odd call, and the others the usual one.
+void check_mismatch(const std::string& field,
+                    const std::function<void(ProcessGroup&, bool)>& call) {
+  for (const int size : {2, 5}) {
+    for (const int odd : {0, size - 1}) {
+      INFO("rank ", odd, " of ", size);
+      const Caught error = ending<MismatchError>(
+          size, [&](ProcessGroup& world) { call(world, world.rank() == odd); });
+      CHECK_SAYS(error, "the " + field + " of call #1 in group \"world\"");
+      CHECK_SAYS(error, "failures_test.cpp:");
+      CHECK(std::ranges::count(error.ranks, odd) == 1);
+    }
+  }
+}
+
+TEST_CASE("members that disagree about a collective") {
+  const auto floats = [](int count) { return Tensor::zeros({count}); };
+  check_mismatch("shape", [&](auto& g, bool odd) { g.allreduce(floats(odd ? 409'600 : 409'598)); });
+  check_mismatch("shape", [&](auto& g, bool odd) { g.allreduce(floats(odd ? 0 : 4)); });
+  check_mismatch("shape", [&](auto& g, bool odd) { g.allreduce(floats(odd ? 4 : 100'000)); });
+  check_mismatch("shape", [&](auto& g, bool odd) {
+    g.allgather(floats(6).reshape(odd ? Shape{2, 3} : Shape{3, 2}));
+  });
+  check_mismatch("dtype", [&](auto& g, bool odd) { g.allreduce(odd ? tensor({1}) : floats(1)); });
+  check_mismatch("op", [&](auto& g, bool odd) {
+    g.allreduce(floats(1), odd ? ReduceOp::Max : ReduceOp::Sum);
+  });
+  check_mismatch("name", [&](auto& g, bool odd) {
+    g.allreduce(floats(2).named(odd ? "loss" : "accuracy").slice(0, 1));
+  });
+  check_mismatch(
+      "kind", [&](auto& g, bool odd) { odd ? g.broadcast(floats(1), 0) : g.allreduce(floats(1)); });
+  check_mismatch("kind", [&](auto& g, bool odd) { odd ? g.barrier() : void(g.split(0)); });
+  check_mismatch("batch", [&](auto& g, bool odd) {
+    odd ? Batch(g).barrier().barrier().submit().wait() : g.barrier();
+  });
+}
+
+TEST_CASE("members that disagree about the root, whether all send or all wait") {
+  const Tensor data = Tensor::zeros({1});
+  check_mismatch("root", [&](auto& g, bool odd) { g.broadcast(data.clone(), odd ? 0 : 1); });
+  check_mismatch("root", [&](auto& g, bool odd) { g.gather(data, odd ? 0 : 1); });
+  check_mismatch("root", [&](auto& g, bool odd) { g.reduce(data.clone(), ReduceOp::Sum, odd); });
+  check_mismatch("root", [&](auto& g, bool odd) {
+    g.scatter(Tensor::zeros({g.size()}), data.clone(), odd ? 0 : 1);
+  });
+}
+
+TEST_CASE("uneven calls whose counts disagree") {
+  const Caught error = ending<MismatchError>(2, [](ProcessGroup& world) {
+    const int expected = world.rank() == 0 ? 1 : 3;
+    world.alltoall(Tensor::zeros({2, 4}), Tensor::zeros({expected + 1, 4}), {1, 1}, {expected, 1});
+  });
+  CHECK_SAYS(error, "1 row of float32[4]");
+  CHECK_SAYS(error, "3 rows of float32[4]");
+  CHECK_SAYS(ending<MismatchError>(2,
+                                   [](ProcessGroup& world) {
+                                     const Rows rows = world.rank() == 0 ? Rows{2, 0} : Rows{0, 2};
+                                     world.allgather(Tensor::zeros({2}), Tensor::zeros({2}), rows);
+                                   }),
+             "the rows of call #1");
+}
+
+TEST_CASE("a transfer into another size writes nothing, and names both ranks and counts") {
+  for (const int count : {0, 2, 4, 5, 2'000'000}) {
+    const Tensor buffer = Tensor::full({count}, 9);
+    const Caught error = ending<MismatchError>(2, [&](ProcessGroup& world) {
+      world.rank() == 0 ? world.send(tensor({1, 2, 3}), 1) : world.recv(buffer, 0);
+    });
+    CHECK_SAYS(error, "rank 0  send to 1    int32[3]");
+    CHECK_SAYS(error, "rank 1  recv from 0  int32[" + std::to_string(count) + "]");
+    CHECK(error.ranks == std::vector{0, 1});
+    CHECK(same_bits(buffer, Tensor::full({count}, 9)));
+  }
+}
+
+TEST_CASE("a call that needs a rank that has finished") {
+  const auto check = [](const RankMain& call) {
+    const Caught error = caught<DeadlockError>([&] {
+      run(world_of(2), [&](ProcessGroup& world) {
+        if (world.rank() == 1) call(world);
+      });
+    });
+    CHECK_SAYS(error, "rank 0 finished");
+    CHECK_SAYS(error, "failures_test.cpp:");
+    CHECK(error.ranks == std::vector{0});
+  };
+  check([](ProcessGroup& world) { world.barrier(); });
+  check([](ProcessGroup& world) { world.recv(tensor({1}), 0); });
+  check([](ProcessGroup& world) { world.send(tensor({1}), 0); });
+  check([](ProcessGroup& world) { world.send(Tensor::zeros({2'000'000}), 0); });
+}
+
+TEST_CASE("a rank may return early without losing what it sent") {
+  run(world_of(3), [](ProcessGroup& world) {
+    const Tensor data = tensor({world.rank() + 5});
+    if (world.rank() == 0) return world.send(data, 1);
+    if (world.rank() == 2) return world.recv(data, 1);
+    world.send(data, 2);
+    world.recv(data, 0);
+    CHECK(data.to_vector<int>() == std::vector{5});
+  });
+}
+
+struct Mine {
+  int code;
+};
+
+TEST_CASE("run rethrows a rank's own exception, and the others learn who failed") {
+  for (const int culprit : {0, 2}) {
+    const auto rank_main = [&](ProcessGroup& world) {
+      if (world.rank() == culprit) throw std::out_of_range("no batch \xff 7");
+      std::vector<CommHandle> handles(3);
+      for (CommHandle& handle : handles) handle = world.iallreduce(Tensor::zeros({100'000}));
+      for (int twice = 0; twice < 2; ++twice) {
+        for (CommHandle& handle : handles) {
+          const Caught error = caught<PeerError>([&] { handle.wait(); });
+          CHECK(error.text.starts_with("rank " + std::to_string(culprit) + " failed: no batch"));
+          CHECK(error.ranks == std::vector{culprit});
+        }
+      }
+      CHECK_THROWS_AS(handles[0].test(), PeerError);
+    };
+    CHECK_THROWS_WITH_AS(run(world_of(4), rank_main), "no batch \xff 7", std::out_of_range);
+  }
+  CHECK_THROWS_AS(run(world_of(2),
+                      [](ProcessGroup& world) {
+                        if (world.rank() == 1) throw Mine{3};
+                      }),
+                  Mine);
+}
+
+TEST_CASE("a handle that an exception unwinds ends the world in place of waiting") {
+  const auto rank_main = [](ProcessGroup& world) {
+    std::vector<int> memory(100'000);
+    if (world.rank() == 0) {
+      CHECK_FAILS(PeerError, "before the wait for recv from 0", world.barrier());
+      return;
+    }
+    const CommHandle never = world.irecv(Tensor::wrap(std::span(memory)), 0);
+    throw Mine{4};
+  };
+  CHECK_THROWS_AS(run(world_of(2), rank_main), Mine);
+}
+
+TEST_CASE("a late rank is a timeout, for a caller that waits and for one that polls") {
+  for (const bool polls : {false, true}) {
+    Config config = world_of(2);
+    config.timeout = 50ms;
+    std::atomic<bool> timed_out = false;
+    const Caught error = caught<TimeoutError>([&] {
+      run(config, [&](ProcessGroup& world) {
+        if (world.rank() == 1) {
+          simulated() ? world.elapse(1s) : timed_out.wait(false);
+          return world.barrier();
+        }
+        CommHandle handle = world.ibarrier();
+        const auto poll = [&] {
+          while (polls && !handle.test()) world.elapse(1ms);
+          handle.wait();
+        };
+        CHECK_THROWS_AS(poll(), TimeoutError);
+        timed_out = true;
+        timed_out.notify_all();
+      });
+    });
+    CHECK_SAYS(error, "rank 0 gave up on barrier #1 at failures_test.cpp:");
+    CHECK(error.ranks == std::vector{1});
+  }
+}
+
+}  // namespace
+}  // namespace rankwise::test

@@ -1,0 +1,77 @@
+#!/usr/bin/env bash
+# The rankwise command, with real processes.
+# shellcheck disable=SC2016  # The ranks' shells expand what is in single quotes.
+rankwise=$1 program=$2 configs=$3
+# shellcheck source=tests/programs/checks.sh
+source "$(dirname "$0")/checks.sh"
+
+# check prints a config that it accepts again, or the file and the fault.
+for config in "$configs"/*.json; do
+  "$rankwise" check "$config" >resolved.json
+  exits 0 "$rankwise" check resolved.json
+  [[ $output == "$(cat resolved.json)" ]] || fail "$config changed when it was read again"
+done
+echo '{"world_size": "many"}' >bad.json
+exits 1 "$rankwise" check bad.json
+says 'bad.json: "world_size" is "many"'
+exits 1 "$rankwise" run --config bad.json -- true
+says 'bad.json: "world_size"'
+
+# One process for each rank on TCP, and one for all on the simulator.
+exits 0 "$rankwise" run -n 3 -- "$program" sum
+says ' of 3: 6' 3
+exits 0 "$rankwise" run --config "$configs/tcp4.json" -- "$program" sum
+says ' of 4: 10' 4
+echo '{"backend": "sim"}' >sim.json
+exits 0 env RANK=5 "$rankwise" run -n 5 --config sim.json -- "$program" sum
+says ' of 5: 15' 5
+exits 0 "$rankwise" run -n 2 --config sim.json -- sh -c 'echo "${RANK-none} $RANKWISE_CONFIG"'
+says "none $(pwd -P)/sim.json"
+exits 0 "$rankwise" run -n 2 -- sh -c 'echo "$RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR"'
+says '1 1 2 127.0.0.1'
+exits 1 "$rankwise" run -n 2 --config "$configs/tcp4.json" -- true
+says '-n is 2, but "world_size"'
+
+# The program's arguments reach it as they were typed.
+exits 0 "$rankwise" run -- printf '<%s>' -n '[a,b]' '' '$HOME; x' -- --help
+says '<-n><[a,b]><><$HOME; x><--><--help>'
+exits 1 "$rankwise" run -n 2 -- ./absent
+says 'cannot start ./absent: No such file'
+exits 1 "$rankwise" run -n 2
+says 'name the program'
+
+# Jobs that start at once do not collide.
+jobs=()
+for _ in {1..16}; do
+  "$rankwise" run -n 2 -- "$program" sum >>many.log &
+  jobs+=($!)
+done
+for job in "${jobs[@]}"; do wait "$job"; done
+output=$(cat many.log)
+says ' of 2: 3' 32
+
+# All survivors blame the rank that failed, and the job has that rank's status.
+for culprit in 0 2; do
+  exits 1 "$rankwise" run -n 4 -- "$program" throw "$culprit"
+  says 'error: out of ideas'
+  says "PeerError: rank $culprit failed: out of ideas" 3
+  output=$("$rankwise" run -n 4 -- "$program" kill "$culprit" 2>&1) && fail "a killed rank passed"
+  says "PeerError: rank $culprit was lost" 3
+done
+exits 7 "$rankwise" run -n 3 -- sh -c '[ "$RANK" = 1 ] && exit 7; exec sleep 1000'
+says 'rank 1 (process'
+exits 137 "$rankwise" run -- sh -c 'kill -KILL $$'
+
+# A signal reaches the ranks, and none outlives the launcher: their pipe closes.
+mkfifo started
+for signal in TERM KILL; do
+  "$rankwise" run -n 2 -- sh -c 'echo up; exec sleep 1000' >started &
+  launcher=$!
+  {
+    read -r _ && read -r _
+    kill -"$signal" "$launcher"
+    cat
+  } <started
+  wait "$launcher" 2>/dev/null && fail "the launcher hid SIG$signal"
+done
+echo "all passed"

@@ -1,0 +1,58 @@
+#!/usr/bin/env bash
+# The training example, on the real data. With "full", also its default run.
+rankwise=$1 example=$2 extent=${3:-short}
+data=${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist}
+train=("$example" --data "$data")
+# shellcheck source=tests/programs/checks.sh
+source "$(dirname "$0")/checks.sh"
+
+last_line() { tail -n 1 <<<"$output"; }
+
+if [[ $extent == full ]]; then
+  exits 0 "${train[@]}"
+  says 'epoch=' 6
+  [[ $(last_line) =~ ^test_accuracy=0\.(8[5-9]|9[0-9]) ]] || fail "it is below 85%"
+
+  # Past the short last batch of the first epoch, on every size of world.
+  exits 0 "${train[@]}" --steps 240
+  expected=$(last_line)
+  for size in {2..8}; do
+    echo "{\"world_size\": $size}" >sim.json
+    exits 0 "${train[@]}" --steps 240 --config sim.json
+    says "$expected"
+  done
+  exits 0 "$rankwise" run -n 8 -- "${train[@]}" --steps 240
+  says "$expected"
+  exit
+fi
+
+exits 0 "${train[@]}" --steps 5
+expected=$(last_line)
+[[ $expected =~ ^test_accuracy=0\.[0-9]{4}\ weights=[0-9a-f]{64}$ ]] || fail "a malformed last line"
+says $'\r' 0
+exits 0 "$rankwise" run -n 2 -- "${train[@]}" --steps 5
+says "$expected"
+echo '{"backend": "sim", "world_size": 4, "seed": 1}' >other.json
+exits 0 "${train[@]}" --steps 5 --config other.json
+says "${expected#* }" 0
+
+# Bad data is an error that names the file.
+exits 1 "$example" --data .
+says 'train-images-idx3-ubyte.gz: No such file'
+head -c 100000 "$data/train-images-idx3-ubyte.gz" >train-images-idx3-ubyte.gz
+exits 1 "$example" --data .
+says 'train-images-idx3-ubyte.gz: the file is cut off'
+ln -sf "$data"/t10k-images-idx3-ubyte.gz train-images-idx3-ubyte.gz
+labels=train-labels-idx1-ubyte
+head -c -4 "$data/t10k-labels-idx1-ubyte.gz" >$labels.gz
+exits 1 "$example" --data .
+says "$labels.gz: the file is cut off"
+rm $labels.gz
+gzip -dc "$data/$labels.gz" >$labels
+exits 1 "$example" --data .
+says "$labels: it has 60000 labels for 10000 images"
+gzip -dc "$data/t10k-labels-idx1-ubyte.gz" | head -c -1 >$labels
+printf '\12' >>$labels
+exits 1 "$example" --data .
+says "$labels: it has the label 10"
+echo "all passed"

@@ -1,0 +1,59 @@
+#pragma once
+
+// What every test file includes. Within ranks, use CHECK: REQUIRE works on the main thread only.
+
+#include <doctest/doctest.h>
+
+#include <chrono>
+#include <ostream>
+#include <rankwise/rankwise.hpp>
+#include <string>
+#include <vector>
+
+#include "reference.hpp"
+#include "worlds.hpp"
+
+namespace rankwise::test {
+
+using namespace std::chrono_literals;
+
+/// The text and the blamed ranks of an error.
+struct Caught {
+  std::string text;
+  std::vector<int> ranks;
+
+  bool has(std::string_view part) const { return text.find(part) != std::string::npos; }
+};
+
+/// What `action` throws. Anything but an `E` fails the test.
+template <class E, class Action>
+Caught caught(Action action) {
+  try {
+    action();
+  } catch (const E& error) {
+    return {error.what(), error.ranks()};
+  } catch (const std::exception& other) {
+    FAIL_CHECK("an error of another type: " << std::string(other.what()));
+    return {};
+  }
+  FAIL_CHECK("nothing was thrown");
+  return {};
+}
+
+template <class T>
+Tensor tensor(std::initializer_list<T> values) {
+  return Tensor::from(std::vector<T>(values));
+}
+
+}  // namespace rankwise::test
+
+/// Checks that an error's text holds `part`, and shows the text if not.
+#define CHECK_SAYS(error, part)                              \
+  do {                                                       \
+    const ::rankwise::test::Caught said = (error);           \
+    CHECK_MESSAGE(said.has(part), "it said: " << said.text); \
+  } while (false)
+
+/// Checks that the statement throws an `E` whose text holds `part`.
+#define CHECK_FAILS(E, part, ...) \
+  CHECK_SAYS(::rankwise::test::caught<E>([&] { __VA_ARGS__; }), part)

@@ -1,0 +1,133 @@
+#include <map>
+#include <rankwise/primitive.hpp>
+
+#include "rankwise/detail/config_support.hpp"
+#include "rankwise/detail/launcher.hpp"
+#include "testing.hpp"
+
+namespace rankwise::test {
+namespace {
+
+TEST_SUITE_BEGIN("config");
+
+using Variables = std::map<std::string, std::string>;
+
+Config resolved(std::string_view json, const Variables& variables) {
+  return detail::resolve(Config::parse(json), [&](const std::string& name) {
+    return variables.contains(name) ? std::optional(variables.at(name)) : std::nullopt;
+  });
+}
+
+/// Rank 1 of 2 under torchrun, with some variables changed.
+Variables torchrun(Variables changes = {}) {
+  changes.insert(
+      {{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "node0"}, {"MASTER_PORT", "29500"}});
+  return changes;
+}
+
+TEST_CASE("every key is read, and survives printing") {
+  const Config first = Config::parse(R"({
+    "backend": "tcp",  // A comment.
+    "world_size": 8, "rank": 3, "timeout": "1.5 min", "seed": 18446744073709551615, "device": "cpu",
+    "sim": {"cluster": {"latency": "1500ns", "bandwidth": "25Gb/s"}},
+    "tcp": {"address": "[::1]:29500"}
+  })");
+  for (const Config& config : {first, Config::parse(detail::to_json(first))}) {
+    CHECK(config.backend == "tcp");
+    CHECK(config.world_size == 8);
+    CHECK(config.rank == 3);
+    CHECK(config.timeout == 90s);
+    CHECK(config.seed == UINT64_MAX);
+    CHECK(config.device == "cpu");
+    CHECK(config.sim.cluster.latency == 1500ns);
+    CHECK(config.sim.cluster.bandwidth == 3.125e9);
+    CHECK(detail::parse_address(config.tcp.address, "").host == "::1");
+  }
+  CHECK(Config::parse(R"({"timeout": 0.25})").timeout == 250ms);
+}
+
+TEST_CASE("an error names the key, the value and what fits") {
+  const std::map<std::string, std::string> cases{
+      {R"({"backend": "tpc"})", R"("backend" is "tpc", but must be one of sim, tcp, nccl)"},
+      {R"({"backend": null})", R"("backend" is null, but must be a text)"},
+      {R"({"world_size": 0})", R"("world_size" is 0, but must be a whole number from 1 to)"},
+      {R"({"world_size": 2.5})", "is 2.5"},
+      {R"({"world_size": 4294967298})", "is 4294967298"},
+      {R"({"world_size": 2, "rank": 2})", R"("rank" is 2, but must be from 0 to 1)"},
+      {R"({"seed": -1})", R"("seed" is -1)"},
+      {R"({"timeout": "soon"})", R"("timeout" is "soon", but must be seconds)"},
+      {R"({"timeout": "nan s"})", "must be seconds"},
+      {R"({"timeout": 0})", "must be above 0"},
+      {R"({"timeout": 1e300})", "shorter than"},
+      {R"({"device": "gpu"})", "one of auto, cpu, cuda"},
+      {R"({"sim": {"cluster": {"bandwidth": "5 Gbps"}}})",
+       R"("sim.cluster.bandwidth" is "5 Gbps")"},
+      {R"({"sim": {"cluster": {"bandwidth": 0}}})", "at least 1B/s"},
+      {R"({"tcp": {"address": "node0"}})", "host:port"},
+      {R"({"tcp": {"address": " 127.0.0.1:80"}})", R"(is " 127.0.0.1:80")"},
+      {R"({"tcp": {"address": "node0:66660"}})", "1 to 65535"},
+      {R"({"tcp": {"adress": 1}})", R"(unknown key "tcp.adress"; the keys here are address)"},
+      {R"({"seed": 1, "seed": 2})", R"("seed" stands twice)"},
+      {"[]", "the config is [], but must be an object"},
+      {"{\n\"seed\" 1}", "line 2"},
+      {"", "not valid JSON"},
+      {std::string("{}\0x", 4), "NUL"},
+      {std::string(100'000, '['), "32 deep"},
+      {std::string(2 << 20, ' '), "1 MiB"}};
+  for (const auto& entry : cases)
+    CHECK_FAILS(ConfigError, entry.second, Config::parse(entry.first));
+  CHECK_FAILS(ConfigError, "no/such.json: cannot read it: No such file",
+              Config::load("no/such.json"));
+  CHECK_FAILS(ConfigError, ".: cannot read it: Is a directory", Config::load("."));
+}
+
+TEST_CASE("a config from code is checked too") {
+  const auto nothing = [](ProcessGroup&) {};
+  CHECK_FAILS(ConfigError, "\"world_size\" is 0", simulate(0, nothing));
+  CHECK_FAILS(ConfigError, "\"backend\" is \"mpi\"", run(world_of("mpi", 2), nothing));
+  CHECK_FAILS(BackendError, "no CUDA support", run(world_of("nccl", 2), nothing));
+}
+
+TEST_CASE("outside backends are named in JSON once they are known") {
+  const Backends mine{{"mine", [](const Config&) { return Primitives(); }}};
+  const Config config = Config::parse(R"({"backend": "mine"})", mine);
+  CHECK_FAILS(BackendError, "must return 1 primitives", run(config, [](ProcessGroup&) {}));
+  CHECK_FAILS(ConfigError, "cannot be named \"tcp\"",
+              Config::parse("{}", {{"tcp", mine.at("mine")}}));
+}
+
+TEST_CASE("a launcher sets the rank, the size and the address") {
+  const Config alone = resolved("{}", {{"WORLD_SIZE", "4"}});
+  CHECK(alone.backend == "sim");
+  CHECK(alone.world_size == 1);
+  CHECK(!alone.rank);
+
+  const Config launched = resolved("{}", torchrun());
+  CHECK(launched.backend == "tcp");
+  CHECK(launched.world_size == 2);
+  CHECK(launched.rank == 1);
+  CHECK(launched.tcp.address == "node0:29500");
+  CHECK(resolved("{}", torchrun({{"MASTER_ADDR", "::1"}})).tcp.address == "[::1]:29500");
+  CHECK(resolved(R"({"tcp": {"address": "a:1"}})", torchrun()).tcp.address == "a:1");
+  CHECK(resolved(R"({"backend": "sim"})", {{"RANK", "0"}, {"WORLD_SIZE", "1"}}).backend == "sim");
+}
+
+TEST_CASE("a bad environment is an error, never a job of one rank") {
+  for (const std::string rank : {"", "1x", "-1", "2"}) {
+    CHECK_FAILS(ConfigError, "RANK is \"" + rank + "\"",
+                resolved("{}", torchrun({{"RANK", rank}})));
+  }
+  CHECK_FAILS(ConfigError, "WORLD_SIZE is not set", resolved("{}", {{"RANK", "0"}}));
+  CHECK_FAILS(ConfigError, "MASTER_ADDR is not set",
+              resolved("{}", {{"RANK", "0"}, {"WORLD_SIZE", "2"}}));
+  CHECK_FAILS(ConfigError, "MASTER_PORT is \"66660\"",
+              resolved("{}", torchrun({{"MASTER_PORT", "66660"}})));
+  CHECK_FAILS(ConfigError, "\"world_size\" is 4, but the launcher's WORLD_SIZE is 2",
+              resolved(R"({"world_size": 4})", torchrun()));
+  CHECK_FAILS(ConfigError, "rank 1 of 2", resolved(R"({"backend": "sim"})", torchrun()));
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace rankwise::test

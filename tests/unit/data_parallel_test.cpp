@@ -1,0 +1,170 @@
+#include <rankwise/train.hpp>
+
+#include "testing.hpp"
+
+namespace rankwise::test {
+namespace {
+
+TEST_SUITE_BEGIN("train");
+
+using train::DataParallel;
+using train::Parameters;
+
+train::Parameter parameter(const std::string& name, const Shape& shape,
+                           DType dtype = DType::Float32) {
+  return {name, Tensor::zeros(shape, dtype), Tensor::zeros(shape, dtype)};
+}
+
+float first(const Tensor& tensor) { return tensor.values<float>().front(); }
+
+Parameters mixed_model() {
+  return {parameter("a", {57}),    parameter("b", {5, 4}, DType::Float64), parameter("c", {}),
+          parameter("empty", {0}), parameter("d", {40}, DType::BFloat16),  parameter("e", {300})};
+}
+
+Tensor gradient_of(const train::Parameter& p, int micro_batch) {
+  return sample(p.value.dtype(), p.value.shape(), micro_batch * 1000 + p.value.numel());
+}
+
+TEST_CASE("every member takes rank 0's values, frozen ones too") {
+  simulate(3, [](ProcessGroup& world) {
+    const Parameters model{{"w", tensor({world.rank() + 1}).to(DType::Float32), Tensor::zeros({1})},
+                           {"steps", tensor({world.rank() + 7})}};
+    const DataParallel replicas(world, model);
+    CHECK(first(model[0].value) == 1);
+    CHECK(model[1].value.to_vector<int>() == std::vector{7});
+  });
+}
+
+TEST_CASE("in tree order, every world gives the bits of one serial fold") {
+  for (const int micro_batches : {1, 6, 8, 13, 16}) {
+    std::vector<Tensor> expected;
+    for (const auto& p : mixed_model()) {
+      std::vector<Tensor> terms(micro_batches);
+      for (int m = 0; m < micro_batches; ++m) terms[m] = gradient_of(p, m);
+      expected.push_back(serial_fold(terms, ReduceOp::Avg));
+    }
+    for (const int size : {1, 2, 3, 4, 5, 7, 8}) {
+      run(world_of(size == 4 ? "tcp" : "sim", size), [&](ProcessGroup& world) {
+        const Parameters model = mixed_model();
+        DataParallel replicas(world, model, {micro_batches, true, std::size_t{100} * size});
+        for (int step = 0; step < 2; ++step) {
+          CHECK(micro_batches == replicas.compute_gradients([&](int m) {
+            for (std::size_t i = 0; i < model.size(); ++i) {
+              const auto& p = model[(i + world.rank()) % model.size()];  // Each in its own order.
+              p.gradient.copy_from(gradient_of(p, m));
+              if (i % 3 != 2) replicas.ready(p.name);
+            }
+            return 1;
+          }));
+          for (std::size_t i = 0; i < model.size(); ++i) {
+            CHECK_MESSAGE(same_bits(model[i].gradient, expected[i]), model[i].name, " over ",
+                          micro_batches, " on ", size);
+          }
+        }
+      });
+    }
+  }
+}
+
+TEST_CASE("otherwise the micro-batches are shared evenly, and each runs once") {
+  for (const int size : {1, 3, 5, 9}) {
+    const auto counts = simulate(size, [](ProcessGroup& world) {
+      const Parameters model{parameter("seen", {8})};
+      int count = 0;
+      DataParallel(world, model, {.micro_batches = 8}).compute_gradients([&](int m) {
+        model[0].gradient.values<float>()[m] += 8;
+        return ++count, 1;
+      });
+      CHECK(same_bits(model[0].gradient, Tensor::full({8}, 1.0F)));
+      return count;
+    });
+    CHECK(std::ranges::max(counts) - std::ranges::min(counts) <= 1);
+  }
+}
+
+TEST_CASE("the mean is over samples, not a mean of means, and unused gradients are zero") {
+  for (const int size : {1, 2}) {
+    simulate(size, [](ProcessGroup& world) {
+      const Parameters model{parameter("used", {}), {"unused", tensor({0.0F}), tensor({5.0F})}};
+      DataParallel replicas(world, model, {.micro_batches = 2});
+      CHECK(4 == replicas.compute_gradients([&](int m) {
+        if (m == 0) model[0].gradient.values<float>()[0] = 4;
+        return m == 0 ? 1 : 3;
+      }));
+      CHECK(first(model[0].gradient) == 1);
+      CHECK(first(model[1].gradient) == 0);
+      CHECK(replicas.compute_gradients([](int) { return 0; }) == 0);
+      CHECK(first(model[0].gradient) == 0);
+    });
+  }
+}
+
+TEST_CASE("a bucket is reduced while the backward pass goes on") {
+  Config config = world_of("sim", 2);
+  config.sim.cluster = {.latency = 0s, .bandwidth = 1e6};
+  const auto step_time = [&](bool marks_ready) {
+    return simulate(config, [&](ProcessGroup& world) {
+      const Parameters model{parameter("first", {250}), parameter("last", {2500})};  // 1 and 10 ms.
+      DataParallel replicas(world, model, {.bucket_bytes = 10'000});
+      const auto start = world.now();
+      replicas.compute_gradients([&](int) {
+        if (marks_ready) replicas.ready("last");
+        world.elapse(20ms);
+        return 1;
+      });
+      return (world.now() - start) / 1ms;
+    })[0];
+  };
+  CHECK(step_time(true) == 21);
+  CHECK(step_time(false) == 30);
+}
+
+TEST_CASE("members with other parameters or options get a mismatch at the caller's line") {
+  CHECK_FAILS(
+      MismatchError, "\"bias\"  data_parallel_test.cpp:", simulate(2, [](ProcessGroup& world) {
+        const DataParallel replicas(world, {parameter(world.rank() == 0 ? "bias" : "gain", {2})});
+      }));
+  CHECK_FAILS(MismatchError, "samples in 4 micro-batches", simulate(2, [](ProcessGroup& world) {
+                DataParallel(world, {parameter("w", {2})}, {.micro_batches = 2 + 2 * world.rank()})
+                    .compute_gradients([](int) { return 1; });
+              }));
+}
+
+TEST_CASE("an exception from the backward pass ends the world, with buckets in flight") {
+  const auto rank_main = [](ProcessGroup& world) {
+    DataParallel replicas(world, mixed_model(), {.bucket_bytes = 1});
+    replicas.compute_gradients([&](int) {
+      replicas.ready("e");
+      if (world.rank() == 1) throw std::range_error("bad sample");
+      return 1;
+    });
+  };
+  CHECK_THROWS_AS(simulate(3, rank_main), std::range_error);
+}
+
+TEST_CASE("mistakes name the parameter") {
+  simulate(1, [](ProcessGroup& world) {
+    const auto w = parameter("w", {2});
+    const auto with = [&](const Parameters& model) { return DataParallel(world, model); };
+    CHECK_FAILS(UsageError, "\"w\": the name stands twice", with({w, parameter("w", {1})}));
+    CHECK_FAILS(UsageError, "shares memory with \"w\"", with({w, {"tied", w.value, w.gradient}}));
+    CHECK_FAILS(UsageError, "its gradient is float32[3]",
+                with({{"w", w.value, Tensor::zeros({3})}}));
+    CHECK_FAILS(UsageError, "only floats", with({parameter("i", {1}, DType::Int32)}));
+
+    DataParallel replicas = with({w});
+    CHECK_FAILS(UsageError, "from within", replicas.ready("w"));
+    replicas.compute_gradients([&](int) {
+      CHECK_FAILS(UsageError, "no parameter", replicas.ready("v"));
+      replicas.ready("w");
+      CHECK_FAILS(UsageError, "ready already", replicas.ready("w"));
+      return 1;
+    });
+  });
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace rankwise::test

@@ -1,0 +1,67 @@
+#include <numeric>
+#include <rankwise/train.hpp>
+
+#include "testing.hpp"
+
+namespace rankwise::test {
+namespace {
+
+TEST_SUITE_BEGIN("train");
+
+using train::Sampler;
+using Indices = std::vector<std::int64_t>;
+
+Indices epoch_of(const Sampler& sampler, int epoch, int parts) {
+  Indices all;
+  for (std::int64_t step = 0; step < sampler.steps_per_epoch(); ++step) {
+    for (int part = 0; part < parts; ++part) {
+      std::ranges::copy(sampler.batch(epoch, step, part, parts), std::back_inserter(all));
+    }
+  }
+  return all;
+}
+
+TEST_CASE("an epoch holds each sample once, in an order that the parts do not change") {
+  for (const int samples : {1, 2, 10, 16, 17, 1000}) {
+    const Sampler sampler({.samples = samples, .batch_size = 7, .seed = 3});
+    Indices order = epoch_of(sampler, 0, 1);
+    for (const int parts : {3, 5, 8}) CHECK(epoch_of(sampler, 0, parts) == order);
+    std::ranges::sort(order);
+    Indices each(samples);
+    std::iota(each.begin(), each.end(), 0);
+    CHECK(order == each);
+  }
+}
+
+TEST_CASE("a short batch is neither padded nor dropped") {
+  const Sampler sampler({.samples = 10, .batch_size = 3, .shuffle = false});
+  CHECK(sampler.steps_per_epoch() == 4);
+  CHECK(sampler.batch(0, 3, 0, 3) == Indices{9});
+  CHECK(sampler.batch(0, 3, 1, 3).empty());
+  CHECK_FAILS(UsageError, "an epoch has 4 steps", sampler.batch(0, 4));
+  CHECK_FAILS(UsageError, "no part 3 of 3", sampler.batch(0, 0, 3, 3));
+  CHECK_FAILS(UsageError, "above 0", Sampler({.samples = 10}));
+}
+
+TEST_CASE("orders differ by epoch and seed, and each sample is as likely in each place") {
+  const Sampler sampler({.samples = 10, .batch_size = 10});
+  CHECK(sampler.batch(0, 0) != sampler.batch(1, 0));
+  CHECK(sampler.batch(1, 0) != Sampler({.samples = 10, .batch_size = 10, .seed = 1}).batch(0, 0));
+  std::vector<int> counts(100);
+  for (int epoch = 0; epoch < 10'000; ++epoch) {
+    const Indices order = sampler.batch(epoch, 0);
+    for (std::size_t place = 0; place < 10; ++place) ++counts[10 * place + order[place]];
+  }
+  CHECK(std::ranges::min(counts) > 880);  // 1000, with a standard deviation of 30.
+  CHECK(std::ranges::max(counts) < 1120);
+}
+
+TEST_CASE("a huge data set needs no memory") {
+  const Sampler sampler({.samples = INT64_MAX, .batch_size = 4});
+  CHECK(sampler.batch(0, sampler.steps_per_epoch() - 1).size() == 3);
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace rankwise::test
