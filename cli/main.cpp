@@ -1,12 +1,28 @@
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
+#include <cerrno>
+#include <cstdio>
+#include <system_error>
 
 #include "job.hpp"
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/launcher.hpp"
+#include "rankwise/errors.hpp"
 
 namespace {
+
+int check_config(const std::string& file) {
+  using namespace rankwise;
+  const Config config = Config::load(file);
+  try {
+    fmt::print("{}\n", detail::to_json(detail::resolve(config)));
+  } catch (const ConfigError& error) {
+    throw ConfigError(fmt::format("{}: {}", file, error.what()));
+  }
+  if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "stdout");
+  return 0;
+}
 
 int dispatch(int argc, char** argv) {
   CLI::App app("Starts and checks Rankwise worlds.", "rankwise");
@@ -33,11 +49,7 @@ int dispatch(int argc, char** argv) {
                             : end;
   CLI11_PARSE(app, static_cast<int>(dashes - argv), argv);
 
-  if (*check) {
-    using namespace rankwise::detail;
-    fmt::print("{}\n", to_json(resolve(rankwise::Config::load(file))));
-    return 0;
-  }
+  if (*check) return check_config(file);
   if (!job.command.empty() || end - dashes < 2) {
     throw std::runtime_error("name the program after \"--\": rankwise run -n 4 -- PROGRAM ARGS...");
   }

@@ -89,6 +89,7 @@ class Supervisor {
         interrupted(signal, /*from_terminal=*/info.si_code == SI_KERNEL && signal == SIGINT);
       }
       if (escalation_ && Clock::now() >= *escalation_) {
+        stopping_ = true;
         send(std::exchange(next_signal_, SIGKILL));
         escalation_ = Clock::now() + kGrace;
       }
@@ -102,21 +103,29 @@ class Supervisor {
     const pid_t child = waitpid(which, &outcome, WNOHANG);
     if (child <= 0) return false;
     const auto rank = ranks_.extract(child);
-    if (rank.empty() || outcome == 0 || status_ != 0) return true;
+    if (rank.empty() || outcome == 0 || stopping_) return true;
 
     const bool killed = WIFSIGNALED(outcome);
-    status_ = killed ? 128 + WTERMSIG(outcome) : WEXITSTATUS(outcome);
+    const int status = killed ? 128 + WTERMSIG(outcome) : WEXITSTATUS(outcome);
     fmt::print(stderr, "rankwise: rank {} (process {}) {}\n", rank.mapped(), child,
                killed ? fmt::format("was ended by a signal: {}", strsignal(WTERMSIG(outcome)))
-                      : fmt::format("exited with status {}", status_));
-    escalation_ = Clock::now() + kGrace;
+                      : fmt::format("exited with status {}", status));
+    if (status_ == 0) escalation_ = Clock::now() + kGrace;
+    // A killed rank's sockets close before it is reaped, so those who report it may end first.
+    if (status_ == 0 || (killed && status_ < 128)) status_ = status;
     return true;
   }
 
-  /// The ranks may take their time, say to save a checkpoint, until they are interrupted again.
+  /// The ranks may take their time, say to save a checkpoint, until they are interrupted again. A
+  /// repeat within a second is the same interruption: `timeout`, for one, signals twice.
   void interrupted(int signal, bool from_terminal) {
-    if (status_ != 0) return send(SIGKILL);
-    status_ = 128 + signal;
+    if (interruption_) {
+      if (Clock::now() - *interruption_ > std::chrono::seconds(1)) send(SIGKILL);
+      return;
+    }
+    interruption_ = Clock::now();
+    stopping_ = true;
+    if (status_ == 0) status_ = 128 + signal;
     if (!from_terminal) send(signal);  // A terminal signals the ranks itself.
   }
 
@@ -128,6 +137,8 @@ class Supervisor {
   sigset_t original_mask_{};
   std::map<pid_t, int> ranks_;
   int status_ = 0;
+  bool stopping_ = false;  // Ranks that end from now on were told to.
+  std::optional<Clock::time_point> interruption_;
   std::optional<Clock::time_point> escalation_;
   int next_signal_ = SIGTERM;
 };

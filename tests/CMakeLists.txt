@@ -11,7 +11,7 @@ function(rankwise_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "HEAVY" "" "")
   add_test(NAME ${name} COMMAND ${test_UNPARSED_ARGUMENTS})
   set_tests_properties(${name} PROPERTIES
-    TIMEOUT 600
+    TIMEOUT 300
     FAIL_REGULAR_EXPRESSION "test cases: +0 \\|"
     ENVIRONMENT_MODIFICATION "RANK=unset:;RANKWISE_CONFIG=unset:;RANKWISE_WORLD_SIZE=unset:")
   if(test_HEAVY)

@@ -53,19 +53,8 @@ struct Outcome {
   bool own = false;  // It is what this rank's function threw.
 };
 
-bool blames_only(const std::exception_ptr& cause, int rank) {
-  try {
-    std::rethrow_exception(cause);
-  } catch (const PeerError& error) {
-    return error.ranks() == std::vector{rank};
-  } catch (...) {
-    return false;
-  }
-}
-
 Outcome play(detail::Rank& rank, const RankMain& rank_main) {
   ProcessGroup world = rank.make_world();
-  const int number = world.rank();
   std::exception_ptr thrown;
   try {
     rank_main(world);
@@ -77,7 +66,7 @@ Outcome play(detail::Rank& rank, const RankMain& rank_main) {
     rank.fail("it threw something that is not a std::exception");
   }
   const std::exception_ptr cause = rank.close();
-  if (thrown && blames_only(cause, number)) return {thrown, true};
+  if (thrown && rank.caused_failure()) return {thrown, true};
   return {cause, false};
 }
 

@@ -2,9 +2,10 @@
 //
 // Reductions give the bits of fold() over the members in order, which rules out a ring.
 //
-// In the first round of every algorithm, each member hears from the one before it, if only by an
-// empty message. Members that disagree about a call may choose different algorithms and wait in
-// different places, but two of them are then neighbours, and the envelope shows the mismatch.
+// No member finishes before it has heard, directly or through others, from every member, and so no
+// member succeeds in a call that another made differently. And in the first round each hears from
+// the one before it, if only by an empty message. Members that disagree may choose different
+// algorithms and wait in different places, but two of them are neighbours, so they cannot hang.
 
 #include <bit>
 #include <optional>
@@ -19,6 +20,8 @@ namespace rankwise::detail {
 namespace {
 
 constexpr int kEveryone = -1;
+
+bool collects(int member, int root) { return root == kEveryone || root == member; }
 
 /// The other members, starting from the next one, so that not all turn to the same member at once.
 std::vector<int> others(const Rounds& r) {
@@ -36,12 +39,28 @@ bool travels(const Slots& slots, int member, std::int64_t offset) {
   return offset == 0 || offset < slots.size(member);
 }
 
-/// For the algorithms whose first round would not reach the next member otherwise.
-void greet_neighbours(Rounds& r) {
-  if (r.size() == 1) return;
-  r.recv(Tensor(), (r.rank() + r.size() - 1) % r.size());
-  r.send(Tensor(), (r.rank() + 1) % r.size());
+/// Tasks start only when they are awaited.
+Task in_turn(Task first, Task second) {
+  co_await first;
+  co_await second;
 }
+
+/// Adds an empty message to the member `distance` after this one.
+void greet(Rounds& r, int distance) {
+  r.recv(Tensor(), (r.rank() + r.size() - distance) % r.size());
+  r.send(Tensor(), (r.rank() + distance) % r.size());
+}
+
+/// ceil(log2 n) rounds of greetings, after which each member has heard from all. The last round is
+/// left open, so that the next algorithm's first messages share it.
+Task agree(Rounds& r) {
+  for (int distance = 1; distance < r.size(); distance *= 2) {
+    co_await r.finish_round();
+    greet(r, distance);
+  }
+}
+
+Task finish(Rounds& r) { co_await r.finish_round(); }
 
 /// ceil(log2 n) rounds down a binomial tree; a member sends B in each at most.
 Task tree_broadcast(Rounds& r, Tensor data, int root) {
@@ -98,7 +117,6 @@ Task tree_reduce(Rounds& r, int root) {
   const Tensor& partial = pair[0];
   partial.copy_from(data.to(partial.dtype()));
 
-  greet_neighbours(r);
   int step = 1;
   for (; step < r.size() && (r.rank() & step) == 0; step *= 2) {
     if (r.rank() + step >= r.size()) continue;
@@ -119,6 +137,18 @@ Task tree_reduce(Rounds& r, int root) {
     }
   }
   co_await r.finish_round();
+}
+
+/// Adds the transfers that bring every member's folded chunk at `offset` to `root`, or to
+/// kEveryone.
+void deliver_chunks(Rounds& r, const Slots& slots, std::int64_t offset, const Tensor& own,
+                    int root) {
+  for (const int member : others(r)) {
+    if (collects(r.rank(), root) && travels(slots, member, offset)) {
+      r.recv(slots.part(member, offset, chunk_elements(r)), member);
+    }
+    if (collects(member, root) && travels(slots, r.rank(), offset)) r.send(own, member);
+  }
 }
 
 /// Each member folds its own slot of `slots` into `result`, a chunk in each round, and sends under
@@ -151,39 +181,25 @@ Task direct_reduce(Rounds& r, Slots slots, std::optional<Tensor> result,
       folded = result ? result->slice(offset, offset + count) : buffers[me].slice(0, count);
       fold_unchecked(inputs, folded, r.call().op, r.size());
     }
-    if (!deliver_to) continue;
-    const auto collects = [&](int member) {
-      return *deliver_to == kEveryone || *deliver_to == member;
-    };
-    for (const int member : members) {
-      if (collects(me) && travels(slots, member, offset)) {
-        r.recv(slots.part(member, offset, chunk), member);
-      }
-      if (collects(member) && folds) r.send(folded, member);
-    }
+    if (deliver_to) deliver_chunks(r, slots, offset, folded, *deliver_to);
   }
   co_await r.finish_round();
 }
 
 Task allreduce(Rounds& r) {
-  const Tensor& data = r.call().in;
+  const Tensor data = flat(r.call().in);
   if (data.bytes() > kTreeLimitBytes) {
     const Slots slots(data, r.size());
-    const std::optional<Tensor> own = slots[r.rank()];
-    Task reduction = direct_reduce(r, slots, own, kEveryone);
-    co_await reduction;
-  } else if (r.size() == 2) {
-    co_await exchange_allreduce(r);
-  } else {
-    co_await tree_reduce(r, 0);
-    Task broadcast = tree_broadcast(r, flat(data), 0);
-    co_await broadcast;
+    return direct_reduce(r, slots, slots[r.rank()], kEveryone);
   }
+  if (r.size() == 2) return exchange_allreduce(r);
+  if (r.size() > 1) greet(r, 1);
+  return in_turn(tree_reduce(r, 0), tree_broadcast(r, data, 0));
 }
 
 Task reduce(Rounds& r) {
   const int root = r.call().peer;
-  if (r.call().in.bytes() <= kTreeLimitBytes) return tree_reduce(r, root);
+  if (r.call().in.bytes() <= kTreeLimitBytes) return in_turn(agree(r), tree_reduce(r, root));
   const Slots slots(r.call().in, r.size());
   return direct_reduce(r, slots, r.rank() == root ? std::optional(slots[root]) : std::nullopt,
                        root);
@@ -191,22 +207,20 @@ Task reduce(Rounds& r) {
 
 Task broadcast(Rounds& r) {
   const Tensor data = flat(r.call().in);
-  const bool small = data.bytes() <= kTreeLimitBytes || r.size() <= 2;
-  greet_neighbours(r);
-  return small ? tree_broadcast(r, data, r.call().peer)
-               : scattered_broadcast(r, data, r.call().peer);
+  const int root = r.call().peer;
+  if (data.bytes() <= kTreeLimitBytes || r.size() <= 2) return tree_broadcast(r, data, root);
+  return scattered_broadcast(r, data, root);
 }
 
 /// One round, in which a member sends its `in` to `root`, or to kEveryone.
 Task direct_gather(Rounds& r, Slots out, int root) {
   const Tensor in = flat(r.call().in);
-  const bool collects = root == kEveryone || root == r.rank();
   for (const int member : others(r)) {
-    if (collects) r.recv(out[member], member);
-    if (root == kEveryone || root == member) r.send(in, member);
+    if (collects(r.rank(), root)) r.recv(out[member], member);
+    if (collects(member, root)) r.send(in, member);
   }
   co_await r.finish_round();
-  if (collects) out[r.rank()].copy_from(in);
+  if (collects(r.rank(), root)) out[r.rank()].copy_from(in);
 }
 
 /// One round, in which the root sends under B.
@@ -263,23 +277,22 @@ Task split(Rounds& r) {
 Task run_collective(Rounds& rounds) {
   const Operation& call = rounds.call();
   switch (call.kind) {
-    case CallKind::Barrier:  // An allreduce of no elements.
+    case CallKind::Barrier:
+      return in_turn(agree(rounds), finish(rounds));
     case CallKind::AllReduce:
       return allreduce(rounds);
     case CallKind::Reduce:
       return reduce(rounds);
     case CallKind::Broadcast:
-      return broadcast(rounds);
+      return in_turn(agree(rounds), broadcast(rounds));
     case CallKind::AllGather:
       return direct_gather(rounds, Slots::incoming(call), kEveryone);
     case CallKind::ReduceScatter:
       return direct_reduce(rounds, Slots::outgoing(call), flat(call.out), std::nullopt);
     case CallKind::Gather:
-      greet_neighbours(rounds);
-      return direct_gather(rounds, Slots::incoming(call), call.peer);
+      return in_turn(agree(rounds), direct_gather(rounds, Slots::incoming(call), call.peer));
     case CallKind::Scatter:
-      greet_neighbours(rounds);
-      return direct_scatter(rounds);
+      return in_turn(agree(rounds), direct_scatter(rounds));
     case CallKind::AllToAll:
       return direct_alltoall(rounds);
     case CallKind::Split:

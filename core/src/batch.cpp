@@ -10,7 +10,6 @@ namespace rankwise {
 Batch::Batch(const ProcessGroup& group) : member_(group.member_) {}
 
 Batch& Batch::add(Operation operation) {
-  member_->require_usable(operation);
   operations_.push_back(std::move(operation));
   return *this;
 }

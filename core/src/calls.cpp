@@ -29,12 +29,7 @@ class Draft {
   int rank() const { return call_.group->rank; }
   int size() const { return call_.group->size(); }
 
-  [[noreturn]] void refuse(std::string_view reason) const {
-    const detail::Signature call = detail::signature_of({.group = call_.group, .site = call_.site});
-    throw UsageError(fmt::format("{} at {}:{} on rank {}: {}", detail::name_of(call_.kind),
-                                 call.file, call.line, call.rank, reason),
-                     {call.rank});
-  }
+  [[noreturn]] void refuse(std::string_view reason) const { calls::refuse(call_, reason); }
 
   void set_op(ReduceOp op) {
     if (!supports(op, call_.in.dtype())) refuse(detail::why_unsupported(op, call_.in.dtype()));
@@ -168,7 +163,47 @@ Operation finish_alltoall(Draft& draft) {
   return draft.done();
 }
 
+bool writes(const Operation& call) {
+  const bool is_root = call.peer == call.group->rank;
+  if (call.kind == CallKind::Reduce) return is_root;
+  if (call.kind == CallKind::Broadcast) return !is_root;
+  return call.kind != CallKind::Send;
+}
+
+std::string name_and_site(const Operation& call) {
+  const detail::Signature where = detail::signature_of({.group = call.group, .site = call.site});
+  return fmt::format("{} at {}:{}", detail::name_of(call.kind), where.file, where.line);
+}
+
 }  // namespace
+
+void refuse(const Operation& call, std::string_view reason) {
+  const int rank = call.group->global_rank(call.group->rank);
+  throw UsageError(fmt::format("{} on rank {}: {}", name_and_site(call), rank, reason), {rank});
+}
+
+void require_independent(std::span<const Operation> batch) {
+  struct Access {
+    const Tensor* tensor;
+    const Operation* call;
+    bool writes;
+  };
+  std::vector<Access> accesses;
+  for (const Operation& call : batch) {
+    if (call.in.numel() > 0) accesses.push_back({&call.in, &call, false});
+    if (call.out.numel() > 0 && writes(call)) accesses.push_back({&call.out, &call, true});
+  }
+  std::ranges::stable_sort(accesses, std::less(), [](const Access& a) { return a.tensor->data(); });
+  for (auto a = accesses.begin(); a != accesses.end(); ++a) {
+    for (auto b = a + 1; b != accesses.end() && detail::overlap(*a->tensor, *b->tensor); ++b) {
+      if (a->call == b->call || (!a->writes && !b->writes)) continue;
+      refuse(
+          *b->call,
+          fmt::format("its memory overlaps that of {} in the same batch, and one of them writes it",
+                      name_and_site(*a->call)));
+    }
+  }
+}
 
 Operation allreduce(Caller caller, const Tensor& data, ReduceOp op) {
   Draft draft(CallKind::AllReduce, std::move(caller), data, data);

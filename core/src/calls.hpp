@@ -4,6 +4,8 @@
 // the i-form and the batch all come through here.
 
 #include <memory>
+#include <span>
+#include <string_view>
 
 #include "rankwise/detail/split.hpp"
 #include "rankwise/operation.hpp"
@@ -16,6 +18,12 @@ struct Caller {
   std::shared_ptr<const Group> group;
   CallSite site;
 };
+
+/// Throws a UsageError that names the call, its line and its rank.
+[[noreturn]] void refuse(const Operation& call, std::string_view reason);
+
+/// Refuses a batch in which one call writes memory that another reads or writes.
+void require_independent(std::span<const Operation> batch);
 
 Operation allreduce(Caller caller, const Tensor& data, ReduceOp op);
 Operation reduce(Caller caller, const Tensor& data, ReduceOp op, int root);

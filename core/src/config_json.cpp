@@ -89,11 +89,16 @@ class Value {
     return text;
   }
 
+  bool boolean() const {
+    if (!json_.is_boolean()) refuse("true or false");
+    return json_.get<bool>();
+  }
+
   template <class Integer>
   Integer whole_number(Integer least, Integer most) const {
     if (!json_.is_number_unsigned() || std::cmp_less(json_.get<std::uint64_t>(), least) ||
         std::cmp_greater(json_.get<std::uint64_t>(), most)) {
-      refuse(fmt::format("a whole number from {} to {}", least, most));
+      refuse(fmt::format("a whole number from {} to {}, without quotes or a point", least, most));
     }
     return json_.get<Integer>();
   }
@@ -140,6 +145,11 @@ void read(const Value& value, Config::Tcp& tcp) {
   value.read_object({{"address", [&](const Value& v) { tcp.address = v.text(); }}});
 }
 
+void read(const Value& value, Config::Nccl& nccl) {
+  value.read_object({{"exact", [&](const Value& v) { nccl.exact = v.boolean(); }},
+                     {"check", [&](const Value& v) { nccl.check = v.boolean(); }}});
+}
+
 void read(const Value& value, Config& config) {
   constexpr int kMost = detail::kMaxWorldSize;
   value.read_object({
@@ -151,6 +161,7 @@ void read(const Value& value, Config& config) {
       {"device", [&](const Value& v) { config.device = v.text(); }},
       {"sim", [&](const Value& v) { read(v, config.sim); }},
       {"tcp", [&](const Value& v) { read(v, config.tcp); }},
+      {"nccl", [&](const Value& v) { read(v, config.nccl); }},
   });
 }
 
@@ -200,6 +211,7 @@ std::string detail::to_json(const Config& config) {
   json["sim"]["cluster"] = {{"latency", format_duration(config.sim.cluster.latency)},
                             {"bandwidth", config.sim.cluster.bandwidth}};
   if (!config.tcp.address.empty()) json["tcp"]["address"] = config.tcp.address;
+  json["nccl"] = {{"exact", config.nccl.exact}, {"check", config.nccl.check}};
   return json.dump(2);
 }
 

@@ -54,11 +54,7 @@ std::string call_text(const Signature& call) {
 std::string tensor_text(const Signature& call) {
   if (call.kind == CallKind::Barrier || call.kind == CallKind::Split) return "";
   std::string text = to_string(call.dtype) + to_string(call.shape);
-  if (call.uneven) {
-    text = call.rows < 0
-               ? fmt::format("rows of {}", text)
-               : fmt::format("{} row{} of {}", call.rows, call.rows == 1 ? "" : "s", text);
-  }
+  if (call.uneven) text = fmt::format("{} of {}", call.rows, text);
   if (!call.name.empty()) text += fmt::format(" {}", quote(call.name));
   return call.meta ? text + " on meta" : text;
 }
@@ -154,8 +150,11 @@ std::string format_ranks(std::vector<int> ranks) {
   return fmt::format("{} {}", ranks.size() == 1 ? "rank" : "ranks", fmt::join(ranges, ", "));
 }
 
-std::string describe(const Signature& call) {
-  return fmt::format("{} at {}", call_text(call), site_text(call));
+std::string describe(const Request& request) {
+  const Signature first = signature_of(request.operations().front());
+  return fmt::format("{}{} at {}",
+                     request.operations().size() > 1 ? "the batch that begins with " : "",
+                     call_text(first), site_text(first));
 }
 
 MismatchError mismatch_error(std::span<const Signature> calls) {
@@ -196,13 +195,13 @@ DeadlockError deadlock_error(std::span<const Stall> stalls, std::span<const int>
       awaited);
 }
 
-TimeoutError timeout_error(const Signature& overdue, std::span<const Stall> stalls) {
+TimeoutError timeout_error(const Request& overdue, std::span<const Stall> stalls) {
   Table table;
   table.add(stalls);
   return TimeoutError(
       fmt::format("timeout: rank {} gave up on {}{}\nhint: if the ranks are only slow, raise the "
                   "config's \"timeout\"",
-                  overdue.rank, describe(overdue), table.text()),
+                  signature_of(overdue.operations().front()).rank, describe(overdue), table.text()),
       all_awaited(stalls));
 }
 

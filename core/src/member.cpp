@@ -2,9 +2,15 @@
 
 namespace rankwise::detail {
 
-void Member::require_usable(const Operation& operation) const {
-  rank_->require_usable(operation.in.device());
-  rank_->require_usable(operation.out.device());
+void Member::require_served_devices(const Operation& operation) const {
+  for (const Device device : {operation.in.device(), operation.out.device()}) {
+    if (device.kind == Device::Kind::Cuda) {
+      calls::refuse(operation, "this build of Rankwise takes no tensors on " + to_string(device));
+    }
+    if (device == Device::meta() && !rank_->simulated()) {
+      calls::refuse(operation, "meta tensors have no data, so only the simulator takes them");
+    }
+  }
 }
 
 std::vector<Operation> Member::alone(Operation operation) {
@@ -15,9 +21,10 @@ std::vector<Operation> Member::alone(Operation operation) {
 
 std::vector<Operation> Member::numbered(std::vector<Operation> batch) {
   // A refused batch takes no number, which keeps the group usable.
+  if (batch.size() > 1) calls::require_independent(batch);
   std::uint64_t collectives = 0;
   for (const Operation& operation : batch) {
-    require_usable(operation);
+    require_served_devices(operation);
     if (!operation.is_transfer()) ++collectives;
   }
   for (Operation& operation : batch) {

@@ -25,7 +25,6 @@ class Member {
   const std::shared_ptr<const Group>& group() const { return group_; }
 
   calls::Caller at(CallSite site) const { return {group_, std::move(site)}; }
-  void require_usable(const Operation& operation) const;
 
   void call(Operation operation) { rank_->call(numbered(alone(std::move(operation)))); }
   CommHandle start(Operation operation) { return start(alone(std::move(operation))); }
@@ -34,6 +33,7 @@ class Member {
   }
 
  private:
+  void require_served_devices(const Operation& operation) const;
   static std::vector<Operation> alone(Operation operation);
   std::vector<Operation> numbered(std::vector<Operation> batch);
 

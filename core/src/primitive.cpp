@@ -28,8 +28,7 @@ bool Request::sleep_for(std::chrono::nanoseconds limit) const {
 
 void CommunicationPrimitive::wait(const Request& request, std::chrono::nanoseconds deadline) {
   if (request.sleep_for(deadline - now())) return;
-  const detail::Signature overdue = detail::signature_of(request.operations().front());
-  abort(std::make_exception_ptr(detail::timeout_error(overdue, {})));
+  abort(std::make_exception_ptr(detail::timeout_error(request, {})));
   // Another thread may still be between two rounds of a collective.
   request.sleep_for(std::chrono::years(1));
 }

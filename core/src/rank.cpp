@@ -4,6 +4,7 @@
 
 #include "member.hpp"
 #include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/posted.hpp"
 
 namespace rankwise::detail {
 
@@ -25,21 +26,10 @@ CommunicationPrimitive& Rank::primitive() const {
   return *primitive_;
 }
 
-void Rank::require_usable(Device device) const {
-  primitive();
-  if (device.kind == Device::Kind::Cuda) {
-    throw UsageError(fmt::format("this build of Rankwise cannot send or receive tensors on {}",
-                                 to_string(device)));
-  }
-  if (device == Device::meta() && !simulated_) {
-    throw UsageError("meta tensors have no data, so only the simulator takes them");
-  }
-}
-
 Pending Rank::submit(std::vector<Operation> operations, bool blocking) {
-  if (failure_) return {.error = failure_};
+  if (std::exception_ptr cause = primitive().failure()) return {.error = std::move(cause)};
   auto request = std::make_shared<Request>(std::move(operations), blocking);
-  primitive().submit(request);
+  primitive_->submit(request);
   return {.request = std::move(request)};
 }
 
@@ -56,40 +46,55 @@ CommHandle Rank::start(std::vector<Operation> operations) {
   return {shared_from_this(), std::move(pending)};
 }
 
-std::chrono::nanoseconds Rank::deadline_of(Pending& pending) const {
-  if (!pending.deadline) pending.deadline = primitive_->now() + timeout_;
-  return *pending.deadline;
+void Rank::wait(Pending& pending) {
+  if (pending.request) wait_until(pending, primitive_->now() + timeout_);
 }
 
-void Rank::wait(Pending& pending) {
-  if (!pending.request) return;
-  primitive_->wait(*pending.request, deadline_of(pending));
+void Rank::wait_until(Pending& pending, std::chrono::nanoseconds deadline) {
+  primitive_->wait(*pending.request, deadline);
   if (const std::exception_ptr error = pending.request->error()) {
-    if (!failure_) failure_ = primitive_->abort(error);
-    pending.error = failure_;
+    primitive_->abort(error);
+    pending.error = primitive_->failure();
   }
+  if (involves_others(*pending.request)) ++finished_calls_;
   pending.request.reset();
   unwaited_.erase(pending.id);
 }
 
+// A receive for a stop signal may be tested for days, as long as the rank's other calls finish.
 void Rank::poll(Pending& pending) {
   if (!pending.request) return;
-  const std::chrono::nanoseconds deadline = deadline_of(pending);
-  primitive_->poll(*pending.request);
-  if (pending.request->finished() || primitive_->now() >= deadline) wait(pending);
+  if (!pending.deadline || pending.finished_calls != finished_calls_) {
+    pending.deadline = primitive_->now() + timeout_;
+    pending.finished_calls = finished_calls_;
+  }
+  const std::chrono::nanoseconds deadline = *pending.deadline;
+  primitive_->poll(*pending.request, deadline);
+  if (pending.request->finished() || primitive_->now() >= deadline) wait_until(pending, deadline);
 }
 
 void Rank::abandon(Pending& pending) {
   if (!pending.request) return;
-  fail(fmt::format("an exception was thrown before the wait for {}",
-                   describe(signature_of(pending.request->operations().front()))));
+  fail(fmt::format("an exception was thrown before the wait for {}", describe(*pending.request)));
   wait(pending);
 }
 
 void Rank::fail(std::string_view reason) {
-  if (failure_ || !primitive_) return;
-  failure_ = primitive_->abort(std::make_exception_ptr(
+  if (!primitive_ || primitive_->failure()) return;
+  gave_up_ = true;
+  primitive_->abort(std::make_exception_ptr(
       PeerError(fmt::format("rank {} failed: {}", rank_, reason), {rank_})));
+}
+
+bool Rank::caused_failure() const {
+  if (!gave_up_ || !failure_) return false;
+  try {
+    std::rethrow_exception(failure_);
+  } catch (const PeerError& error) {
+    return error.ranks() == std::vector{rank_};
+  } catch (...) {
+    return false;
+  }
 }
 
 std::exception_ptr Rank::close() {
@@ -98,11 +103,8 @@ std::exception_ptr Rank::close() {
     const std::shared_ptr<Pending> oldest = unwaited_.begin()->second;
     wait(*oldest);
   }
-  try {
-    primitive_->close();
-  } catch (...) {
-    if (!failure_) failure_ = std::current_exception();
-  }
+  primitive_->close();
+  failure_ = primitive_->failure();
   primitive_.reset();
   return failure_;
 }

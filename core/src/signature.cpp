@@ -1,6 +1,10 @@
 #include "rankwise/detail/signature.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <array>
+#include <span>
 
 namespace rankwise::detail {
 namespace {
@@ -8,16 +12,36 @@ namespace {
 /// Labels are cut to this length, which keeps an envelope within its limit.
 constexpr std::size_t kMaxLabelBytes = 255;
 
+/// A long list ends in a hash (FNV-1a) of all its counts.
+std::string list_rows(std::span<const std::int64_t> rows) {
+  constexpr std::size_t kShown = 16;
+  if (rows.size() <= kShown) return fmt::format("rows [{}]", fmt::join(rows, ", "));
+  std::uint64_t hash = 0xcbf29ce484222325U;
+  for (const std::byte byte : std::as_bytes(rows)) {
+    hash = (hash ^ static_cast<std::uint64_t>(byte)) * 0x100000001b3U;
+  }
+  return fmt::format("rows [{}, ... {:016x}]", fmt::join(rows.first(kShown), ", "), hash);
+}
+
+std::string rows_of(const Operation& call) {
+  if (call.send_rows.empty()) return "";
+  if (call.kind == CallKind::AllToAll) return "rows";
+  return list_rows(call.kind == CallKind::AllGather ? call.recv_rows : call.send_rows);
+}
+
 }  // namespace
+
+Signature signature_of(const Operation& alltoall, std::int64_t pair_rows) {
+  Signature signature = signature_of(alltoall);
+  signature.rows = fmt::format("{} {}", pair_rows, pair_rows == 1 ? "row" : "rows");
+  return signature;
+}
 
 Signature signature_of(const Operation& operation) {
   if (const Operation* whole = operation.part_of) {
-    Signature signature = signature_of(*whole);
-    if (signature.uneven) {
-      const bool sends = operation.kind == CallKind::Send;
-      signature.rows = (sends ? whole->send_rows : whole->recv_rows)[operation.peer];
-    }
-    return signature;
+    if (whole->kind != CallKind::AllToAll || whole->send_rows.empty()) return signature_of(*whole);
+    const bool sends = operation.kind == CallKind::Send;
+    return signature_of(*whole, (sends ? whole->send_rows : whole->recv_rows)[operation.peer]);
   }
 
   const Group& group = *operation.group;
@@ -33,6 +57,7 @@ Signature signature_of(const Operation& operation) {
           .peer = operation.is_transfer() ? group.global_rank(operation.peer) : operation.peer,
           .dtype = tensor.dtype(),
           .shape = uneven ? tensor.shape().row() : tensor.shape(),
+          .rows = rows_of(operation),
           .name = tensor.name(),
           .rank = group.global_rank(group.rank),
           .group = group.name.substr(0, kMaxLabelBytes),

@@ -5,26 +5,23 @@
 #include <map>
 #include <mutex>
 
+#include "rankwise/detail/posted.hpp"
 #include "rankwise/primitive.hpp"
 #include "rounds.hpp"
 
 namespace rankwise {
 namespace {
 
+using detail::Posted;
 using detail::Rounds;
 using detail::Task;
 
-struct Call {
-  std::shared_ptr<Request> request;
-  const Operation* operation;
-};
-
 /// One collective, from its first round to its last.
 struct Run {
-  Run(Call started, Tensor spare)
-      : call(std::move(started)), scratch(std::move(spare)), rounds(*call.operation, scratch) {}
+  Run(Posted started, Tensor spare)
+      : posted(std::move(started)), scratch(std::move(spare)), rounds(*posted.call, scratch) {}
 
-  Call call;
+  Posted posted;
   Tensor scratch;
   Rounds rounds;
   std::optional<Task> task;
@@ -58,24 +55,25 @@ class WithCollectives final : public CommunicationPrimitive {
     }
   }
 
-  std::exception_ptr abort(std::exception_ptr cause) override {
-    return transfers_->abort(std::move(cause));
-  }
+  void abort(std::exception_ptr cause) override { transfers_->abort(std::move(cause)); }
+  std::exception_ptr failure() const override { return transfers_->failure(); }
   void close() override { transfers_->close(); }
   void wait(const Request& request, std::chrono::nanoseconds deadline) override {
     transfers_->wait(request, deadline);
   }
-  void poll(const Request& request) override { transfers_->poll(request); }
+  void poll(const Request& request, std::chrono::nanoseconds deadline) override {
+    transfers_->poll(request, deadline);
+  }
   std::chrono::nanoseconds now() const override { return transfers_->now(); }
   void elapse(std::chrono::nanoseconds duration) override { transfers_->elapse(duration); }
 
  private:
   /// Returns the call's run if it is its turn.
-  std::shared_ptr<Run> enqueue(Call call) {
+  std::shared_ptr<Run> enqueue(Posted posted) {
     const std::scoped_lock lock(mutex_);
-    const auto [queue, idle] = queues_.try_emplace(call.operation->group->id);
-    if (idle) return begin(std::move(call));
-    queue->second.push_back(std::move(call));
+    const auto [queue, idle] = queues_.try_emplace(posted.call->group->id);
+    if (idle) return begin(std::move(posted));
+    queue->second.push_back(std::move(posted));
     return nullptr;
   }
 
@@ -86,7 +84,7 @@ class WithCollectives final : public CommunicationPrimitive {
       const std::scoped_lock lock(mutex_);
       if (!failure_) failure_ = run.error;
       if (run.scratch.bytes() > spare_.bytes()) std::swap(spare_, run.scratch);
-      const auto queue = queues_.find(run.call.operation->group->id);
+      const auto queue = queues_.find(run.posted.call->group->id);
       if (queue->second.empty()) {
         queues_.erase(queue);
       } else {
@@ -94,12 +92,12 @@ class WithCollectives final : public CommunicationPrimitive {
         queue->second.pop_front();
       }
     }
-    run.call.request->complete(run.error);
+    run.posted.request->complete(run.error);
     return next;
   }
 
-  std::shared_ptr<Run> begin(Call call) {
-    auto run = std::make_shared<Run>(std::move(call), std::exchange(spare_, {}));
+  std::shared_ptr<Run> begin(Posted posted) {
+    auto run = std::make_shared<Run>(std::move(posted), std::exchange(spare_, {}));
     run->error = failure_;
     return run;
   }
@@ -126,7 +124,7 @@ class WithCollectives final : public CommunicationPrimitive {
       }
       run->baton = false;
       transfers_->submit(std::make_shared<Request>(run->rounds.take_transfers(),
-                                                   run->call.request->blocking(),
+                                                   run->posted.request->blocking(),
                                                    [this, run](std::exception_ptr error) {
                                                      run->error = std::move(error);
                                                      if (run->baton.exchange(true)) advance(run);
@@ -136,8 +134,8 @@ class WithCollectives final : public CommunicationPrimitive {
   }
 
   std::mutex mutex_;
-  std::map<std::uint64_t, std::deque<Call>> queues_;  // By group: those behind the running call.
-  Tensor spare_;                                      // Scratch that no run holds.
+  std::map<std::uint64_t, std::deque<Posted>> queues_;  // By group: those behind the running call.
+  Tensor spare_;                                        // Scratch that no run holds.
   std::exception_ptr failure_;
   std::unique_ptr<CommunicationPrimitive> transfers_;  // Last, so its threads end first.
 };

@@ -26,8 +26,9 @@ struct Schedule {
 /// What each rank runs.
 void train_rank(ProcessGroup& world, const Fashion& data, Schedule schedule, std::uint64_t seed) {
   Mlp model(seed);
-  train::DataParallel replicas(world, model.parameters(),
-                               {.micro_batches = kMicroBatches, .tree_order = true});
+  train::DataParallel replicas(
+      world, model.parameters(),
+      {.micro_batches = kMicroBatches, .tree_order = true, .bucket_bytes = 64 << 10});
   train::Sgd optimizer(model.parameters(), {.momentum = 0.9});
   const train::Sampler sampler(
       {.samples = data.train.size(), .batch_size = kBatchSize, .seed = seed});

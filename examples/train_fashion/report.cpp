@@ -6,7 +6,9 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <cstdio>
+#include <system_error>
 #include <vector>
 
 Progress::Progress(std::int64_t steps, std::int64_t steps_per_epoch)
@@ -39,4 +41,5 @@ void print_result(double accuracy, const rankwise::train::Parameters& parameters
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
   SHA256(bytes.data(), bytes.size(), digest.data());
   fmt::print("test_accuracy={:.4f} weights={:02x}\n", accuracy, fmt::join(digest, ""));
+  if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "stdout");
 }

@@ -13,10 +13,8 @@ void check_rows(const Operation& sender, const Operation& receiver) {
   const std::int64_t sent = sender.send_rows[receiver.group->rank];
   const std::int64_t expected = receiver.recv_rows[sender.group->rank];
   if (sent == expected) return;
-  std::array pair{signature_of(sender), signature_of(receiver)};
-  pair[0].rows = sent;
-  pair[1].rows = expected;
-  throw detail::mismatch_error(pair);
+  throw detail::mismatch_error(
+      std::array{signature_of(sender, sent), signature_of(receiver, expected)});
 }
 
 }  // namespace
@@ -31,7 +29,7 @@ void check_agreement(const Meeting& meeting) {
   for (const Signature& call : calls) {
     if (detail::difference(calls.front(), call)) throw detail::mismatch_error(calls);
   }
-  if (!calls.front().uneven) return;
+  if (!calls.front().uneven || first.kind != CallKind::AllToAll) return;
   for (const Posted& sender : meeting) {
     for (const Posted& receiver : meeting) check_rows(*sender.call, *receiver.call);
   }

@@ -40,7 +40,10 @@ std::chrono::duration<double> cost(const Meeting& meeting, const Config::Cluster
   const int rounds = meeting.front().call->kind == CallKind::AllReduce ? 2 * depth : depth;
   double bytes = 0;
   for (const Posted& posted : meeting) bytes = std::max(bytes, traffic(*posted.call));
-  return rounds * cluster.latency + std::chrono::duration<double>(bytes / cluster.bandwidth);
+  // Never nothing, or a loop of such calls would stop the clock for all other ranks.
+  return std::max<std::chrono::duration<double>>(
+      rounds * cluster.latency + std::chrono::duration<double>(bytes / cluster.bandwidth),
+      std::chrono::nanoseconds(1));
 }
 
 }  // namespace rankwise::sim

@@ -1,21 +1,14 @@
 #pragma once
 
 #include <chrono>
-#include <memory>
 #include <vector>
 
 #include "rankwise/config.hpp"
-#include "rankwise/primitive.hpp"
+#include "rankwise/detail/posted.hpp"
 
 namespace rankwise::sim {
 
-/// An operation that a rank has issued.
-struct Posted {
-  std::shared_ptr<Request> request;
-  const Operation* call = nullptr;
-
-  int rank() const { return call->group->global_rank(call->group->rank); }
-};
+using detail::Posted;
 
 /// Calls that have found each other: a send and then its receive, or the collective of each member
 /// of a group, in the group's order.

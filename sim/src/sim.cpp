@@ -13,37 +13,32 @@ class SimulatedRank final : public CommunicationPrimitive {
       : world_(std::move(world)), rank_(rank), seat_(world_->seat(rank)) {}
 
   void submit(std::shared_ptr<Request> request) override {
-    note_activity();
+    if (detail::involves_others(*request)) note_activity();
     world_->submit(rank_, std::move(request));
   }
 
-  std::exception_ptr abort(std::exception_ptr cause) override {
+  void abort(std::exception_ptr cause) override {
     seat_.cause = std::move(cause);
     world_->park(rank_, Pause::Abort);
-    return world_->failure();
   }
 
-  void close() override {
-    world_->park(rank_, Pause::Finish);
-    if (world_->failure()) std::rethrow_exception(world_->failure());
-  }
+  std::exception_ptr failure() const override { return world_->failure(); }
+
+  void close() override { world_->park(rank_, Pause::Finish); }
 
   void wait(const Request& request, Time deadline) override {
-    note_activity();
-    if (request.finished()) return;
-    seat_.awaited = &request;
-    seat_.deadline = std::max(deadline, seat_.clock);
-    world_->park(rank_, Pause::Wait);
+    if (detail::involves_others(request)) note_activity();
+    polled_.erase(&request);
+    park(Pause::Wait, request, deadline);
   }
 
   // A test costs no time. But a rank that asks about the same request again, having done nothing in
   // between, is in a polling loop, which would never end unless the clock moved.
-  void poll(const Request& request) override {
-    if (request.finished()) return;
+  void poll(const Request& request, Time deadline) override {
     const bool repeated = polled_.contains(&request);
     if (repeated) polled_.clear();
     polled_.insert(&request);
-    world_->park(rank_, repeated ? Pause::Idle : Pause::Test);
+    park(repeated ? Pause::Idle : Pause::Test, request, deadline);
   }
 
   Time now() const override { return seat_.clock; }
@@ -57,6 +52,13 @@ class SimulatedRank final : public CommunicationPrimitive {
   }
 
  private:
+  void park(Pause why, const Request& request, Time deadline) {
+    if (request.finished()) return;
+    seat_.awaited = &request;
+    seat_.deadline = std::max(deadline, seat_.clock);
+    world_->park(rank_, why);
+  }
+
   void note_activity() {
     polled_.clear();
     seat_.vain_polls = 0;

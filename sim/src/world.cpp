@@ -60,7 +60,8 @@ void World::admit(int rank) {
   Seat& seat = seats_[rank];
   for (const auto& [time, request] : seat.outbox) add_calls(time, rank, request);
   seat.outbox.clear();
-  if (seat.pause == Pause::Wait) deadlines_.emplace(seat.deadline, rank);
+  if (seat.pause == Pause::Wait || seat.pause == Pause::Idle)
+    deadlines_.emplace(seat.deadline, rank);
   if (seat.pause == Pause::Test) add_event(seat.clock, rank, Wake());
   if (seat.pause == Pause::Idle) idle_.insert(rank);
   if (seat.pause == Pause::Abort) add_event(seat.clock, rank, seat.cause);
@@ -78,16 +79,17 @@ void World::add_calls(Time time, int rank, const std::shared_ptr<Request>& reque
 void World::play_next_instant() {
   const Time next = std::get<Time>(events_.begin()->first);
   if (!deadlines_.empty() && deadlines_.begin()->first < next) {
+    if (wake_pollers()) return;
     const auto [deadline, rank] = *deadlines_.begin();
     now_ = deadline;
-    throw detail::timeout_error(detail::signature_of(seats_[rank].awaited->operations().front()),
-                                matcher_.stalls());
+    throw detail::timeout_error(*seats_[rank].awaited, matcher_.stalls());
   }
   if (next > now_) {
     now_ = next;
     while (!idle_.empty()) make_ready(*idle_.begin());
   }
   while (!events_.empty() && std::get<Time>(events_.begin()->first) == now_) {
+    if (const auto* meeting = std::get_if<Meeting>(&events_.begin()->second)) move_data(*meeting);
     auto node = events_.extract(events_.begin());
     play(std::get<int>(node.key()), node.mapped());
   }
@@ -106,12 +108,6 @@ void World::play(int rank, Event& event) {
     }
     for (const Meeting& meeting : meetings) check_agreement(meeting);
   } else if (auto* meeting = std::get_if<Meeting>(&event)) {
-    try {
-      move_data(*meeting);
-    } catch (...) {
-      add_event(now_, rank, std::move(event));
-      throw;
-    }
     for (const Posted& member : *meeting) complete(member);
   } else if (auto* cause = std::get_if<std::exception_ptr>(&event)) {
     std::rethrow_exception(*cause);
@@ -123,28 +119,32 @@ void World::play(int rank, Event& event) {
 void World::complete(const Posted& posted) {
   posted.request->complete();
   const Seat& seat = seats_[posted.rank()];
-  if (seat.pause == Pause::Idle || (seat.pause == Pause::Wait && seat.awaited->finished())) {
-    make_ready(posted.rank());
-  }
+  if (seat.pause == Pause::Wait && seat.awaited->finished()) make_ready(posted.rank());
 }
 
-// No event is left. Either all is done, or only a rank that gives up polling can change anything.
+// No event is left.
 void World::handle_standstill() {
   if (finished_.size() == seats_.size()) {
     for (const int rank : finished_) make_ready(rank);
-    return;
+  } else if (!wake_pollers()) {
+    throw detail::deadlock_error(matcher_.stalls(), finished_);
   }
+}
+
+// Before a deadlock or a timeout is declared, ranks that poll get the chance to give up and do
+// something else.
+bool World::wake_pollers() {
   for (const int rank : std::set(idle_)) {
     if (++seats_[rank].vain_polls < kMaxVainPolls) make_ready(rank);
   }
-  if (ready_.empty()) throw detail::deadlock_error(matcher_.stalls(), finished_);
+  return !ready_.empty();
 }
 
 void World::make_ready(int rank) {
   Seat& seat = seats_[rank];
   if (seat.pause == Pause::None) return;
-  if (seat.pause == Pause::Wait) deadlines_.erase({seat.deadline, rank});
-  if (seat.pause == Pause::Idle) idle_.erase(rank);
+  deadlines_.erase({seat.deadline, rank});
+  idle_.erase(rank);
   seat.pause = Pause::None;
   seat.clock = std::max(seat.clock, now_);
   ready_.push_back(rank);

@@ -36,9 +36,9 @@ struct Seat {
   Time clock{};
   std::vector<std::pair<Time, std::shared_ptr<Request>>> outbox;
   Pause pause = Pause::None;
-  const Request* awaited = nullptr;  ///< Wait
-  Time deadline{};                   ///< Wait
-  int vain_polls = 0;                ///< Idle: in a row, while nothing else could happen.
+  const Request* awaited = nullptr;  ///< Wait, Idle
+  Time deadline{};                   ///< Wait, Idle
+  int vain_polls = 0;                ///< Idle: in a row, while the clock could not move.
   std::exception_ptr cause;          ///< Abort
   Semaphore turn;
 };
@@ -74,6 +74,7 @@ class World {
   void play(int rank, Event& event);
   void complete(const Posted& posted);
   void handle_standstill();
+  bool wake_pollers();
   void make_ready(int rank);
   void fail(std::exception_ptr cause);
 

@@ -137,6 +137,16 @@ TEST_CASE("polling finishes a call, and a finished handle stays finished") {
   });
 }
 
+TEST_CASE("polling with calls on a group of one in between") {
+  run(world_of(2), [](ProcessGroup& world) {
+    const ProcessGroup solo = world.split(world.rank()).value();
+    const Tensor data = tensor({1});
+    CommHandle handle = world.iallreduce(data);
+    while (!handle.test()) solo.barrier();
+    CHECK(data.to_vector<int>() == std::vector{2});
+  });
+}
+
 TEST_CASE("work goes on after an i-call with nothing to push it") {
   if (simulated()) return;  // There, ranks may synchronise only through Rankwise.
   std::atomic<bool> finished = false;

@@ -30,8 +30,10 @@ void check_mismatch(const std::string& field,
   for (const int size : {2, 5}) {
     for (const int odd : {0, size - 1}) {
       INFO("rank ", odd, " of ", size);
-      const Caught error = ending<MismatchError>(
-          size, [&](ProcessGroup& world) { call(world, world.rank() == odd); });
+      const Caught error = ending<MismatchError>(size, [&](ProcessGroup& world) {
+        call(world, world.rank() == odd);
+        FAIL_CHECK("it succeeded on rank ", world.rank());
+      });
       CHECK_SAYS(error, "the " + field + " of call #1 in group \"world\"");
       CHECK_SAYS(error, "failures_test.cpp:");
       CHECK(std::ranges::count(error.ranks, odd) == 1);
@@ -70,6 +72,43 @@ TEST_CASE("members that disagree about the root, whether all send or all wait") 
   check_mismatch("root", [&](auto& g, bool odd) {
     g.scatter(Tensor::zeros({g.size()}), data.clone(), odd ? 0 : 1);
   });
+}
+
+TEST_CASE("two parties that each agree on their own root") {
+  const Caught error = ending<MismatchError>(4, [](ProcessGroup& world) {
+    world.broadcast(tensor({world.rank()}), world.rank() / 2 * 2);
+    FAIL_CHECK("it succeeded on rank ", world.rank());
+  });
+  CHECK_SAYS(error, "the root of call #1");
+}
+
+TEST_CASE("row counts that differ only for other members") {
+  for (const int size : {3, 18}) {
+    const Caught error = ending<MismatchError>(size, [&](ProcessGroup& world) {
+      Rows rows(size, 1);
+      if (world.rank() == size - 1) ++rows[size - 1], --rows[size == 3 ? 0 : size - 2];
+      world.reduce_scatter(Tensor::zeros({size}), Tensor::zeros({rows[world.rank()]}), rows);
+      FAIL_CHECK("it succeeded on rank ", world.rank());
+    });
+    CHECK_SAYS(error, size == 3 ? "rows [0, 1, 2] of float32[]" : "the rows of call #1");
+  }
+}
+
+TEST_CASE("a rank that only sends, or only calls a group of one, learns of a failure too") {
+  for (const bool alone : {false, true}) {
+    // There a group of one makes no transfer, so its loop never yields to the simulator.
+    if (alone && world_of(1).backend == "sim-transfers") continue;
+    const Caught error = ending<MismatchError>(3, [&](ProcessGroup& world) {
+      const ProcessGroup solo = world.split(world.rank()).value();
+      if (world.rank() == 1) world.send(tensor({1}), 2);
+      if (world.rank() == 2) world.recv(tensor({1, 2}), 1);
+      while (world.rank() == 0) {
+        alone ? solo.barrier() : world.send(tensor({1}), 1);
+        world.elapse(1us);
+      }
+    });
+    CHECK(error.ranks == std::vector{1, 2});
+  }
 }
 
 TEST_CASE("uneven calls whose counts disagree") {

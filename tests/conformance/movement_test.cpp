@@ -95,6 +95,10 @@ TEST_CASE("every root, at counts around the world's size and past the thresholds
   }
 }
 
+TEST_CASE("parts too large for any backend to send ahead of their receives") {
+  check_movement(3, DType::Int64, {600'000});
+}
+
 TEST_CASE("alltoall with uneven splits") {
   for (const int size : kWorldSizes) {
     check_alltoall(size, DType::Int16, false, [](int from, int to) { return (from + 2 * to) % 4; });
@@ -113,10 +117,11 @@ TEST_CASE("allgather with uneven rows") {
     CHECK(out.to_vector<int>() == std::vector{1, 2, 3});
   });
   for (const int size : kWorldSizes) {
-    Rows rows;
-    std::vector<Tensor> parts;
+    Rows rows(size);
+    std::vector<Tensor> parts(size);
     for (int rank = 0; rank < size; ++rank) {
-      parts.push_back(sample(DType::BFloat16, {rows.emplace_back((rank + 2) % 3), 5}, rank));
+      rows[rank] = (rank + 2) % 3;
+      parts[rank] = sample(DType::BFloat16, {rows[rank], 5}, rank);
     }
     run(world_of(size), [&](ProcessGroup& world) {
       const Tensor out = blank(concatenated(parts));

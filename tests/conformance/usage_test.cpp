@@ -53,7 +53,7 @@ TEST_CASE("row counts that do not fit") {
   on_one_rank([](ProcessGroup& world) {
     const Tensor one = floats({1});
     const Tensor three = floats({3});
-    CHECK_FAILS(UsageError, "2 counts for 3", world.allgather(one, three, {2, 1}));
+    CHECK_FAILS(UsageError, "2 counts for 3", world.allgather(one, three, {0, 3}));
     CHECK_FAILS(UsageError, "[1, 1, 2]", world.allgather(one, three, {1, 1, 2}));
     CHECK_FAILS(UsageError, "[3, 1, -1]", world.reduce_scatter(three, one, {3, 1, -1}));
     CHECK_FAILS(UsageError, "add up", world.allgather(one, three, {INT64_MAX, INT64_MAX, 5}));
@@ -75,6 +75,17 @@ TEST_CASE("overlaps other than the permitted ones") {
     CHECK_FAILS(UsageError, "equal splits", world.alltoall(three, three, {2, 1, 0}, {2, 1, 0}));
     CHECK_FAILS(UsageError, "lie apart", world.scatter(three, x.slice(1, 2), 1));
     CHECK_FAILS(UsageError, "lie apart", world.gather(x.slice(1, 2), three, 1));
+  });
+}
+
+TEST_CASE("calls of one batch on the same memory") {
+  on_one_rank([](ProcessGroup& world) {
+    const Tensor x = floats({6});
+    CHECK_FAILS(UsageError, "overlaps that of allreduce at usage_test.cpp:",
+                Batch(world).allreduce(x).broadcast(x, 0).submit().wait());
+    CHECK_FAILS(
+        UsageError, "same batch",
+        Batch(world).send(x, 2).send(x.slice(1, 2), 0).recv(x.slice(4, 5), 0).submit().wait());
   });
 }
 
@@ -104,7 +115,7 @@ TEST_CASE("devices that the backend does not serve") {
     CHECK_FAILS(UsageError, "cuda:0",
                 world.allreduce(Tensor::wrap(&memory, {1}, DType::Float32, Device::cuda(0))));
     if (world_of(1).backend == "sim") return;
-    CHECK_FAILS(UsageError, "only the simulator",
+    CHECK_FAILS(UsageError, "on rank 1: meta tensors have no data",
                 world.allreduce(Tensor::zeros({1}, DType::Float32, Device::meta())));
   });
 }

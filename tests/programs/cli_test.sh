@@ -14,6 +14,9 @@ done
 echo '{"world_size": "many"}' >bad.json
 exits 1 "$rankwise" check bad.json
 says 'bad.json: "world_size" is "many"'
+echo '{"rank": 1}' >lonely.json
+exits 1 "$rankwise" check lonely.json
+says 'lonely.json: "rank" is 1'
 exits 1 "$rankwise" run --config bad.json -- true
 says 'bad.json: "world_size"'
 
@@ -55,7 +58,7 @@ for culprit in 0 2; do
   exits 1 "$rankwise" run -n 4 -- "$program" throw "$culprit"
   says 'error: out of ideas'
   says "PeerError: rank $culprit failed: out of ideas" 3
-  output=$("$rankwise" run -n 4 -- "$program" kill "$culprit" 2>&1) && fail "a killed rank passed"
+  exits 137 "$rankwise" run -n 4 -- "$program" kill "$culprit"
   says "PeerError: rank $culprit was lost" 3
 done
 exits 7 "$rankwise" run -n 3 -- sh -c '[ "$RANK" = 1 ] && exit 7; exec sleep 1000'

@@ -43,7 +43,7 @@ head -c 100000 "$data/train-images-idx3-ubyte.gz" >train-images-idx3-ubyte.gz
 exits 1 "$example" --data .
 says 'train-images-idx3-ubyte.gz: the file is cut off'
 ln -sf "$data"/t10k-images-idx3-ubyte.gz train-images-idx3-ubyte.gz
-labels=train-labels-idx1-ubyte
+labels='train-labels-idx1-ubyte'
 head -c -4 "$data/t10k-labels-idx1-ubyte.gz" >$labels.gz
 exits 1 "$example" --data .
 says "$labels.gz: the file is cut off"

@@ -50,7 +50,7 @@ Tensor tensor(std::initializer_list<T> values) {
 /// Checks that an error's text holds `part`, and shows the text if not.
 #define CHECK_SAYS(error, part)                              \
   do {                                                       \
-    const ::rankwise::test::Caught said = (error);           \
+    const ::rankwise::test::Caught& said = (error);          \
     CHECK_MESSAGE(said.has(part), "it said: " << said.text); \
   } while (false)
 

@@ -30,7 +30,7 @@ TEST_CASE("every key is read, and survives printing") {
     "backend": "tcp",  // A comment.
     "world_size": 8, "rank": 3, "timeout": "1.5 min", "seed": 18446744073709551615, "device": "cpu",
     "sim": {"cluster": {"latency": "1500ns", "bandwidth": "25Gb/s"}},
-    "tcp": {"address": "[::1]:29500"}
+    "tcp": {"address": "[::1]:29500"}, "nccl": {"exact": true, "check": false}
   })");
   for (const Config& config : {first, Config::parse(detail::to_json(first))}) {
     CHECK(config.backend == "tcp");
@@ -39,6 +39,7 @@ TEST_CASE("every key is read, and survives printing") {
     CHECK(config.timeout == 90s);
     CHECK(config.seed == UINT64_MAX);
     CHECK(config.device == "cpu");
+    CHECK((config.nccl.exact && !config.nccl.check));
     CHECK(config.sim.cluster.latency == 1500ns);
     CHECK(config.sim.cluster.bandwidth == 3.125e9);
     CHECK(detail::parse_address(config.tcp.address, "").host == "::1");

@@ -49,14 +49,15 @@ TEST_CASE("in tree order, every world gives the bits of one serial fold") {
         const Parameters model = mixed_model();
         DataParallel replicas(world, model, {micro_batches, true, std::size_t{100} * size});
         for (int step = 0; step < 2; ++step) {
-          CHECK(micro_batches == replicas.compute_gradients([&](int m) {
+          const std::int64_t samples = replicas.compute_gradients([&](int m) {
             for (std::size_t i = 0; i < model.size(); ++i) {
               const auto& p = model[(i + world.rank()) % model.size()];  // Each in its own order.
               p.gradient.copy_from(gradient_of(p, m));
               if (i % 3 != 2) replicas.ready(p.name);
             }
             return 1;
-          }));
+          });
+          CHECK(samples == micro_batches);
           for (std::size_t i = 0; i < model.size(); ++i) {
             CHECK_MESSAGE(same_bits(model[i].gradient, expected[i]), model[i].name, " over ",
                           micro_batches, " on ", size);
@@ -128,6 +129,14 @@ TEST_CASE("members with other parameters or options get a mismatch at the caller
   CHECK_FAILS(MismatchError, "samples in 4 micro-batches", simulate(2, [](ProcessGroup& world) {
                 DataParallel(world, {parameter("w", {2})}, {.micro_batches = 2 + 2 * world.rank()})
                     .compute_gradients([](int) { return 1; });
+              }));
+}
+
+TEST_CASE("members that freeze different parameters get a mismatch") {
+  CHECK_FAILS(MismatchError, "\"b (frozen)\"", simulate(2, [](ProcessGroup& world) {
+                Parameters model{parameter("a", {2}), parameter("b", {2}), parameter("c", {2})};
+                model[1 + world.rank()].gradient = Tensor();
+                const DataParallel replicas(world, model);
               }));
 }
 

@@ -39,13 +39,17 @@ class MailboxRank final : public CommunicationPrimitive {
     for (const Operation& call : request->operations()) post({request, &call});
   }
 
-  std::exception_ptr abort(std::exception_ptr cause) override {
+  void abort(std::exception_ptr cause) override {
     std::unique_lock lock(box_->mutex);
     if (!box_->failure) box_->failure = cause;
     const std::list<Letter> letters = std::exchange(box_->letters, {});
     lock.unlock();
     box_->changed.notify_all();
-    for (const Letter& letter : letters) letter.request->complete(box_->failure);
+    for (const Letter& letter : letters) letter.request->complete(failure());
+  }
+
+  std::exception_ptr failure() const override {
+    const std::scoped_lock lock(box_->mutex);
     return box_->failure;
   }
 
@@ -54,21 +58,20 @@ class MailboxRank final : public CommunicationPrimitive {
     --box_->open;
     box_->changed.notify_all();
     box_->changed.wait(lock, [&] { return box_->open == 0 || box_->failure; });
-    if (box_->failure) std::rethrow_exception(box_->failure);
   }
 
  private:
   void post(Letter letter) {
     std::unique_lock lock(box_->mutex);
-    if (const std::exception_ptr failure = box_->failure) {
+    if (const std::exception_ptr cause = box_->failure) {
       lock.unlock();
-      return letter.request->complete(failure);
+      return letter.request->complete(cause);
     }
     const auto found = std::ranges::find_if(box_->letters, [&](const Letter& other) {
       return other.route() == letter.route() && other.call->kind != letter.call->kind;
     });
     if (found == box_->letters.end()) return box_->letters.push_back(std::move(letter));
-    Letter other = *found;
+    const Letter other = std::move(*found);
     box_->letters.erase(found);
     lock.unlock();
     letter.call->kind == CallKind::Send ? deliver(letter, other) : deliver(other, letter);
@@ -80,7 +83,8 @@ class MailboxRank final : public CommunicationPrimitive {
       check_envelope(envelope(*send.call), *recv.call);
       recv.call->out.copy_from(send.call->in);
     } catch (const MismatchError&) {
-      error = abort(std::current_exception());
+      abort(std::current_exception());
+      error = failure();
     }
     send.request->complete(error);
     recv.request->complete(error);
@@ -104,7 +108,7 @@ Config mailbox_world(int size) {
 
 TEST_SUITE_BEGIN("outside");
 
-TEST_CASE("three functions are enough for every collective") {
+TEST_CASE("four functions are enough for every collective") {
   for (const int count : {5, 900'000}) {
     const std::vector<Tensor> inputs = samples(5, DType::Float32, {count});
     const Tensor expected = serial_fold(inputs, ReduceOp::Sum);

@@ -45,6 +45,7 @@ class Player {
       groups_.push_back(group.split(color, static_cast<int>(own() % 3)).value());
       return;
     }
+    if (draw(3) == 0) return add_call(group, group);
     Batch batch(group);
     for (int calls = 1 + draw(3); calls > 0; --calls) add_call(group, batch);
     in_flight_.push_back(batch.submit());
@@ -53,7 +54,9 @@ class Player {
     (seed + world_.rank()) % 3 == 0 ? chosen.wait() : void(chosen.test());
   }
 
-  void add_call(const ProcessGroup& group, Batch& batch) {
+  /// To a Batch; or to the group itself, as a blocking call.
+  template <class Target>
+  void add_call(const ProcessGroup& group, Target& target) {
     const int n = group.size();
     const int me = group.rank();
     dtype_ = all_dtypes()[draw(12)];
@@ -76,24 +79,33 @@ class Player {
     }
     const auto total = [](const Rows& counts) { return std::reduce(counts.begin(), counts.end()); };
 
-    const std::array<std::function<void()>, 13> calls{
-        [&] { batch.allreduce(output(rows), op); },
-        [&] { batch.reduce(output(rows), op, root); },
-        [&] { batch.broadcast(output(rows), root); },
-        [&] { batch.allgather(input(rows), output(n * rows)); },
-        [&] { batch.allgather(input(uneven[me]), output(total(uneven)), uneven); },
-        [&] { batch.reduce_scatter(input(n * rows), output(rows), op); },
-        [&] { batch.reduce_scatter(input(total(uneven)), output(uneven[me]), uneven, op); },
-        [&] { batch.gather(input(rows), output(n * rows), root); },
-        [&] { batch.scatter(input(n * rows), output(rows), root); },
-        [&] { batch.alltoall(input(n * rows), output(n * rows)); },
+    const std::array<std::function<void()>, 15> calls{
+        [&] { target.allreduce(output(rows), op); },
+        [&] { target.reduce(output(rows), op, root); },
+        [&] { target.broadcast(output(rows), root); },
+        [&] { target.allgather(input(rows), output(n * rows)); },
+        [&] { target.allgather(input(uneven[me]), output(total(uneven)), uneven); },
+        [&] { target.reduce_scatter(input(n * rows), output(rows), op); },
+        [&] { target.reduce_scatter(input(total(uneven)), output(uneven[me]), uneven, op); },
+        [&] { target.gather(input(rows), output(n * rows), root); },
+        [&] { target.scatter(input(n * rows), output(rows), root); },
+        [&] { target.alltoall(input(n * rows), output(n * rows)); },
         [&] {
-          batch.alltoall(input(total(send_rows)), output(total(recv_rows)), send_rows, recv_rows);
+          target.alltoall(input(total(send_rows)), output(total(recv_rows)), send_rows, recv_rows);
         },
-        [&] { batch.barrier(); },
+        [&] { target.barrier(); },
         [&] {
-          if (root != 0)
-            batch.send(input(rows), (me + root) % n).recv(output(rows), (me + n - root) % n);
+          const Tensor whole = output(n * rows);
+          target.reduce_scatter(whole, whole.slice(me * rows, (me + 1) * rows), op);
+        },
+        [&] {
+          const Tensor whole = output(n * rows);
+          target.alltoall(whole, whole);
+        },
+        [&] {
+          if (root == 0) return;
+          in_flight_.push_back(group.isend(input(rows), (me + root) % n));
+          target.recv(output(rows), (me + n - root) % n);
         }};
     calls.at(draw(calls.size()))();
   }

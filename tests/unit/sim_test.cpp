@@ -135,6 +135,37 @@ TEST_CASE("polling for ever is a deadlock, but giving up is not") {
               }));
 }
 
+TEST_CASE("a handle may be tested past the timeout while other calls finish") {
+  Config config = slow_cluster(2);
+  config.timeout = 1s;
+  simulate(config, [](ProcessGroup& world) {
+    CommHandle stop = world.rank() == 0 ? world.irecv(Tensor(), 1) : CommHandle();
+    for (int step = 0; step < 10; ++step) {
+      CHECK(stop.test() == (world.rank() == 1));
+      world.elapse(400ms);
+      world.barrier();
+    }
+    if (world.rank() == 1) world.send(Tensor(), 0);
+  });
+}
+
+TEST_CASE("a repeated test does not move the clock to a timeout") {
+  Config config = slow_cluster(3);
+  config.timeout = 1s;
+  simulate(config, [](ProcessGroup& world) {
+    if (world.rank() == 0) return world.recv(Tensor(), 1);
+    if (world.rank() == 2) {
+      world.elapse(1200ms);
+      return world.send(Tensor(), 1);
+    }
+    CommHandle late = world.irecv(Tensor(), 2);
+    for (int i = 0; i < 5; ++i) CHECK(!late.test());
+    CHECK(world.now() == 0s);
+    world.send(Tensor(), 0);
+    world.elapse(1s);
+  });
+}
+
 TEST_CASE("a mismatch shows who holds what, and blames the minority") {
   const Caught error = caught<MismatchError>([] {
     simulate(4, [](ProcessGroup& world) {

@@ -38,7 +38,7 @@ TEST_CASE("views share storage, keep the name, and keep the storage alive") {
 TEST_CASE("wrap borrows, from copies, and copy_from allows overlap") {
   std::vector values{1, 2, 3};
   const Tensor copy = Tensor::from(values);
-  const Tensor borrowed = Tensor::wrap(std::span(values));
+  const Tensor borrowed = Tensor::wrap<int>(values);
   borrowed.slice(1, 3).copy_from(borrowed.slice(0, 2));
   CHECK(values == std::vector{1, 1, 2});
   CHECK(copy.to_vector<int>() == std::vector{1, 2, 3});

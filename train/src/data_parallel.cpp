@@ -167,7 +167,9 @@ DataParallel::DataParallel(const ProcessGroup& group, const Parameters& paramete
     : state_(std::make_unique<State>(group, parameters, options)) {
   Batch broadcasts(group);
   for (const Parameter& parameter : parameters) {
-    broadcasts.broadcast(parameter.value.named(parameter.name), 0, site);
+    // Members that froze different parameters would add one's gradient to another's.
+    const std::string name = is_frozen(parameter) ? parameter.name + " (frozen)" : parameter.name;
+    broadcasts.broadcast(parameter.value.named(name), 0, site);
   }
   broadcasts.submit().wait();
 }

@@ -35,13 +35,17 @@ void require_apart(const Parameters& parameters) {
 
 }  // namespace
 
+bool is_frozen(const Parameter& parameter) {
+  return parameter.gradient.shape() == Shape{0} && parameter.value.shape() != Shape{0};
+}
+
 Parameters trainable(const Parameters& parameters) {
   Parameters result;
   std::set<std::string_view> names;
   for (const Parameter& parameter : parameters) {
     const auto& [name, value, gradient] = parameter;
     if (!names.insert(name).second) refuse(parameter, "the name stands twice");
-    if (gradient.shape() == Shape{0} && value.shape() != Shape{0}) continue;
+    if (is_frozen(parameter)) continue;
     if (gradient.shape() != value.shape() || gradient.dtype() != value.dtype()) {
       refuse(parameter, fmt::format("its value is {}, but its gradient is {}", to_string(value),
                                     to_string(gradient)));

@@ -4,6 +4,8 @@
 
 namespace rankwise::train {
 
+bool is_frozen(const Parameter& parameter);
+
 /// Those that are not frozen. Throws a UsageError that names any parameter unfit for training.
 Parameters trainable(const Parameters& parameters);
 

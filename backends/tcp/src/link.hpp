@@ -4,20 +4,16 @@
 #include <deque>
 #include <list>
 #include <map>
-#include <memory>
 #include <optional>
 #include <vector>
 
 #include "frame.hpp"
 #include "rankwise/detail/diagnosis.hpp"
-#include "rankwise/primitive.hpp"
+#include "rankwise/detail/posted.hpp"
 
 namespace rankwise::tcp {
 
-struct Transfer {
-  std::shared_ptr<Request> request;
-  const Operation* call = nullptr;
-};
+using Transfer = detail::Posted;
 
 /// The protocol between this rank and one peer, apart from any socket: transfers go in, frames come
 /// and go, and finished transfers come out.

@@ -1,6 +1,7 @@
 #include "tcp_rank.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/post.hpp>
 #include <thread>
@@ -15,6 +16,8 @@ using Clock = std::chrono::steady_clock;
 
 /// A waiting caller polls this long after each event before it sleeps, if it has a core to itself.
 constexpr std::chrono::microseconds kSpin{100};
+
+constexpr std::chrono::milliseconds kLookInterval{1};
 
 /// How much of one peer's early data a rank buffers: 16 MiB for all of them, within bounds.
 std::uint64_t window_bytes(std::size_t peers) {
@@ -40,6 +43,8 @@ class TcpRank final : public CommunicationPrimitive {
     Driver::Turn turn(driver_);
     post(request);
     settle();
+    // A stream of sends that all finish at once would otherwise never hear of a failure.
+    if (Clock::now() - last_look_ > kLookInterval) look();
     if (unfinished_ > 0 && (request->finished() || !request->blocking())) turn.leave_work_behind();
   }
 
@@ -48,24 +53,24 @@ class TcpRank final : public CommunicationPrimitive {
     Driver::Turn turn(driver_);
     const auto finished = [&] { return request.finished(); };
     if (!drive_until(finished, Clock::time_point(deadline))) {
-      halt(std::make_exception_ptr(
-          detail::timeout_error(detail::signature_of(request.operations().front()), stalls())));
+      halt(std::make_exception_ptr(detail::timeout_error(request, stalls())));
       drive_until(finished);
     }
     if (unfinished_ > 0) turn.leave_work_behind();
   }
 
   // The background thread does the work, and may need this core.
-  void poll(const Request& request) override {
+  void poll(const Request& request, std::chrono::nanoseconds /*deadline*/) override {
     if (!request.finished()) std::this_thread::yield();
   }
 
-  std::exception_ptr abort(std::exception_ptr cause) override {
+  void abort(std::exception_ptr cause) override {
     const Driver::Turn turn(driver_);
     halt(cause);
     drive_until([&] { return control_->has_verdict(); });
-    return control_->failure();
   }
+
+  std::exception_ptr failure() const override { return failed_ ? control_->failure() : nullptr; }
 
   void close() override {
     const Driver::Turn turn(driver_);
@@ -82,7 +87,6 @@ class TcpRank final : public CommunicationPrimitive {
     });
     if (!halted_) control_->report_finished();
     drive_until([&] { return control_->has_verdict(); });
-    if (control_->failure()) std::rethrow_exception(control_->failure());
   }
 
  private:
@@ -116,6 +120,15 @@ class TcpRank final : public CommunicationPrimitive {
     settle();
   }
 
+  /// Handles the events that are there, but not a busy connection's endless supply.
+  void look() {
+    std::size_t handled = 1;
+    for (std::size_t left = 2 * connections_.size() + 8; left > 0 && handled > 0; --left) {
+      step([&] { handled = io_->poll_one(); });
+    }
+    last_look_ = Clock::now();
+  }
+
   /// False if the deadline comes first.
   template <class Condition>
   bool drive_until(Condition done, Clock::time_point deadline = Clock::time_point::max()) {
@@ -124,6 +137,7 @@ class TcpRank final : public CommunicationPrimitive {
     while (!done()) {
       const Clock::time_point time = Clock::now();
       if (time >= deadline) return false;
+      last_look_ = time;
       step([&] {
         const bool spin = spins_ && time - last_event < kSpin;
         if ((spin ? io_->poll_one() : io_->run_one_until(deadline)) > 0) last_event = Clock::now();
@@ -145,14 +159,20 @@ class TcpRank final : public CommunicationPrimitive {
   /// Runs the callbacks of finished transfers. Links only queue them, so no link is ever
   /// re-entered.
   void settle() {
-    while (true) {
-      const std::exception_ptr& failure = control_->failure();
-      if (failure) halt(failure);
-      const bool succeeded = !done_.empty();
-      if (!succeeded && (!failure || doomed_.empty())) return;
-      for (const Transfer& transfer : std::exchange(succeeded ? done_ : doomed_, {})) {
+    complete_all(done_, nullptr);
+    if (const std::exception_ptr& cause = control_->failure()) {
+      failed_ = true;
+      halt(cause);
+      complete_all(doomed_, cause);
+    }
+  }
+
+  /// A callback may add to the list.
+  void complete_all(std::vector<Transfer>& transfers, const std::exception_ptr& error) {
+    while (!transfers.empty()) {
+      for (const Transfer& transfer : std::exchange(transfers, {})) {
         --unfinished_;
-        transfer.request->complete(succeeded ? nullptr : failure);
+        transfer.request->complete(error);
       }
     }
   }
@@ -177,7 +197,9 @@ class TcpRank final : public CommunicationPrimitive {
   asio::executor_work_guard<asio::io_context::executor_type> busy_{io_->get_executor()};
   std::unique_ptr<Control> control_;
   bool spins_;
+  Clock::time_point last_look_;
   bool halted_ = false;
+  std::atomic<bool> failed_ = false;  // Lets failure() read the verdict without the turn.
   std::size_t unfinished_ = 0;
   std::vector<Transfer> done_;
   std::vector<Transfer> doomed_;

@@ -41,7 +41,8 @@ class Batch {
   Batch& send(const Tensor& data, int to, CallSite site = Here::current());
   Batch& recv(const Tensor& data, int from, CallSite site = Here::current());
 
-  /// Starts all the calls, and leaves the batch empty for the next ones.
+  /// Starts all the calls, and leaves the batch empty for the next ones. It is a UsageError if one
+  /// of them writes memory that another uses. Calls that are never submitted never run.
   [[nodiscard]] CommHandle submit();
 
  private:

@@ -1,10 +1,10 @@
 #pragma once
 
+#include <concepts>
 #include <memory>
 #include <source_location>
 #include <string>
 #include <string_view>
-#include <utility>
 
 namespace rankwise {
 
@@ -15,8 +15,10 @@ class CallSite {
   CallSite() = default;
   CallSite(std::source_location location)
       : file_(location.file_name()), line_(static_cast<int>(location.line())) {}
-  CallSite(std::string file, int line)
-      : owned_(std::make_shared<const std::string>(std::move(file))), file_(*owned_), line_(line) {}
+  /// A template, so that a list of row counts such as `{0, 2}` is no null pointer and line.
+  template <std::convertible_to<std::string> File>
+  CallSite(const File& file, int line)
+      : owned_(std::make_shared<const std::string>(file)), file_(*owned_), line_(line) {}
 
   std::string_view file() const { return file_; }
   int line() const { return line_; }

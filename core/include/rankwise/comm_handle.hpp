@@ -13,7 +13,7 @@ struct Pending;
 /// A call in flight, whose tensors it keeps alive. A default one is finished.
 ///
 /// Destroying a handle that was not waited for waits; an error is then left to the next call. While
-/// an exception unwinds, it ends the world instead. The timeout runs from the first wait or test.
+/// an exception unwinds, it ends the world instead.
 class CommHandle {
  public:
   CommHandle() = default;

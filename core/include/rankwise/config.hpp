@@ -35,6 +35,11 @@ struct Config {
   struct Tcp {
     std::string address;  ///< "host:port", where rank 0 listens. Empty: the launcher's.
   };
+  /// Read and checked, so that one file can serve every backend. This build has no NCCL backend.
+  struct Nccl {
+    bool exact = false;
+    bool check = true;
+  };
 
   std::string backend;            ///< Empty: "tcp" under a launcher or with a rank, else "sim".
   std::optional<int> world_size;  ///< Empty: the launcher's, else 1.
@@ -44,6 +49,7 @@ struct Config {
   std::string device = "auto";
   Sim sim;
   Tcp tcp;
+  Nccl nccl;
   Backends backends;  ///< Outside backends, by the name that `backend` may then hold.
 
   /// Each throws a ConfigError that names the key, its value and what fits.

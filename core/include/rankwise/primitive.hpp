@@ -52,7 +52,7 @@ class Request {
 
 /// One rank's end of a backend. The rank calls it from one thread at a time, but a Request's
 /// callback may call submit() too, on the thread that completes it. A backend with threads of its
-/// own needs only the first three functions.
+/// own needs only the first four functions.
 class CommunicationPrimitive {
  public:
   CommunicationPrimitive() = default;
@@ -64,18 +64,21 @@ class CommunicationPrimitive {
   /// the world has failed, they complete with its first cause.
   virtual void submit(std::shared_ptr<Request> request) = 0;
 
-  /// Ends the world with `cause`, an Error, unless it has failed already. Completes all of this
-  /// rank's operations, and returns the world's first cause.
-  virtual std::exception_ptr abort(std::exception_ptr cause) = 0;
+  /// Ends the world with `cause`, an Error, unless it has failed already. On return, all of this
+  /// rank's operations are complete, and failure() is set.
+  virtual void abort(std::exception_ptr cause) = 0;
 
-  /// This rank is done and has nothing pending. Returns when all are, or throws the first cause.
+  /// The world's first cause, once this rank knows it; else null. It is asked before every call.
+  virtual std::exception_ptr failure() const = 0;
+
+  /// This rank is done and has nothing pending. Returns when all are, or failure() is set.
   virtual void close() = 0;
 
   /// Returns with the request finished: if need be, by a TimeoutError when now() is `deadline`.
   virtual void wait(const Request& request, std::chrono::nanoseconds deadline);
 
-  /// The rank is about to ask whether the request has finished.
-  virtual void poll(const Request& /*request*/) {}
+  /// The rank is about to ask whether the request has finished. From `deadline` on, it will wait.
+  virtual void poll(const Request& /*request*/, std::chrono::nanoseconds /*deadline*/) {}
 
   virtual std::chrono::nanoseconds now() const;
   virtual void elapse(std::chrono::nanoseconds /*duration*/) {}

@@ -64,12 +64,17 @@ class Tensor {
   }
 
   /// Borrows `memory` as a 1-D tensor, which is read-only if `T` is const.
-  template <class T, std::size_t N>
-  static Tensor wrap(std::span<T, N> memory) {
+  template <class T>
+  static Tensor wrap(std::span<T> memory) {
     Tensor tensor = wrap(const_cast<std::remove_const_t<T>*>(memory.data()), {memory.size()},
                          dtype_of<T>(), Device::cpu());
     tensor.read_only_ = std::is_const_v<T>;
     return tensor;
+  }
+
+  template <class T, std::size_t N, std::enable_if_t<N != std::dynamic_extent, int> = 0>
+  static Tensor wrap(std::span<T, N> memory) {
+    return wrap(std::span<T>(memory));
   }
 
   /// Borrows `memory`, which is aligned to its elements. The tensor and its views hold `owner`.

@@ -3,13 +3,13 @@
 // Pure functions from calls to the errors that describe them, so that all backends use one wording.
 // Ranks in these messages count in the world.
 
-#include <chrono>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "rankwise/detail/signature.hpp"
 #include "rankwise/errors.hpp"
+#include "rankwise/primitive.hpp"
 
 namespace rankwise::detail {
 
@@ -17,7 +17,7 @@ namespace rankwise::detail {
 std::string format_ranks(std::vector<int> ranks);
 
 /// "allreduce #12 (sum) at train.cpp:88"
-std::string describe(const Signature& call);
+std::string describe(const Request& request);
 
 /// For calls that met, and do not all agree. Blames those outside the largest party.
 MismatchError mismatch_error(std::span<const Signature> calls);
@@ -30,6 +30,6 @@ struct Stall {
 
 /// `finished` are the ranks whose function has returned. Both errors blame the awaited ranks.
 DeadlockError deadlock_error(std::span<const Stall> stalls, std::span<const int> finished);
-TimeoutError timeout_error(const Signature& overdue, std::span<const Stall> stalls);
+TimeoutError timeout_error(const Request& overdue, std::span<const Stall> stalls);
 
 }  // namespace rankwise::detail

@@ -19,7 +19,9 @@ namespace rankwise::detail {
 struct Pending {
   std::uint64_t id = 0;
   std::shared_ptr<Request> request;  ///< Null once waited for.
+  /// For test(). It starts anew whenever another call has finished in between.
   std::optional<std::chrono::nanoseconds> deadline;
+  std::uint64_t finished_calls = 0;
   std::exception_ptr error;
 };
 
@@ -33,9 +35,6 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
   /// Called once.
   ProcessGroup make_world();
-
-  /// Throws a UsageError if this rank can make no call, or none on that device.
-  void require_usable(Device device) const;
 
   void call(std::vector<Operation> operations);
   CommHandle start(std::vector<Operation> operations);
@@ -51,14 +50,19 @@ class Rank : public std::enable_shared_from_this<Rank> {
   /// world's first cause, if it failed.
   std::exception_ptr close();
 
+  /// The first cause is what this rank gave to fail().
+  bool caused_failure() const;
+
+  /// Throws a UsageError after the end.
   CommunicationPrimitive& primitive() const;
+  bool simulated() const { return simulated_; }
   Device device() const { return device_; }
   std::uint64_t unused_group_id() const { return unused_group_id_; }
   void note_group(std::uint64_t id) { unused_group_id_ = id + 1; }
 
  private:
   Pending submit(std::vector<Operation> operations, bool blocking);
-  std::chrono::nanoseconds deadline_of(Pending& pending) const;
+  void wait_until(Pending& pending, std::chrono::nanoseconds deadline);
 
   std::unique_ptr<CommunicationPrimitive> primitive_;
   int rank_;
@@ -69,7 +73,9 @@ class Rank : public std::enable_shared_from_this<Rank> {
   std::uint64_t unused_group_id_ = 1;
   std::uint64_t handles_ = 0;
   std::map<std::uint64_t, std::shared_ptr<Pending>> unwaited_;
-  std::exception_ptr failure_;
+  std::uint64_t finished_calls_ = 0;
+  bool gave_up_ = false;
+  std::exception_ptr failure_;  // Kept from the primitive at the end.
 };
 
 }  // namespace rankwise::detail

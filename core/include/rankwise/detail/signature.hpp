@@ -19,8 +19,10 @@ struct Signature {
   ReduceOp op = ReduceOp::Sum;
   int peer = 0;  ///< The root, in the group; or a transfer's other end, in the world.
   DType dtype = DType::Float32;
-  Shape shape;             ///< In an uneven call, of one row.
-  std::int64_t rows = -1;  ///< In an uneven call, those that pass between one pair of members.
+  Shape shape;  ///< In an uneven call, of one row.
+  /// In an uneven call, the counts that must agree, as text: every member's, or in an alltoall
+  /// those of one pair.
+  std::string rows;
   std::string name;
 
   int rank = 0;  ///< The caller, in the world.
@@ -33,6 +35,9 @@ struct Signature {
 
 /// A transfer that is part of a collective has that collective's signature.
 Signature signature_of(const Operation& operation);
+
+/// The signature that one pair of members compares in an uneven alltoall.
+Signature signature_of(const Operation& alltoall, std::int64_t pair_rows);
 
 /// The first field on which two calls that meet disagree.
 std::optional<std::string_view> difference(const Signature& a, const Signature& b);

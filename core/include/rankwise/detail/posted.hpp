@@ -1,0 +1,23 @@
+#pragma once
+
+#include <memory>
+
+#include "rankwise/primitive.hpp"
+
+namespace rankwise::detail {
+
+/// One operation of a submitted request, which it keeps alive.
+struct Posted {
+  std::shared_ptr<Request> request;
+  const Operation* call = nullptr;
+
+  /// The caller, in the world.
+  int rank() const { return call->group->global_rank(call->group->rank); }
+};
+
+/// False for calls on a group of one, which say nothing about the world's progress.
+inline bool involves_others(const Request& request) {
+  return request.operations().front().group->size() > 1;
+}
+
+}  // namespace rankwise::detail
