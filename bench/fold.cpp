@@ -1,7 +1,7 @@
 // The fold kernel's speed with each instruction set, as a ratio to memcpy of the same inputs.
 // The contestants alternate, and each figure is the median of their ratios.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

@@ -3,7 +3,7 @@
 #include "job.hpp"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 // Asio 1.74 uses std::exchange without including it.
 #include <utility>

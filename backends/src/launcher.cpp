@@ -1,6 +1,6 @@
 #include "rankwise/detail/launcher.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 

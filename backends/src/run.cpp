@@ -1,6 +1,6 @@
 #include "rankwise/run.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdio>

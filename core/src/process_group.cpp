@@ -1,6 +1,6 @@
 #include "rankwise/process_group.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "calls.hpp"
 #include "member.hpp"

@@ -1,6 +1,6 @@
 #include "rankwise/detail/rank.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "member.hpp"
 #include "rankwise/detail/diagnosis.hpp"

@@ -3,7 +3,7 @@
 
 #include "dataset.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <zlib.h>
 
 #include <algorithm>

@@ -1,6 +1,6 @@
 #include "rankwise/tensor.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 #include <cstring>

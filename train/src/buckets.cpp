@@ -1,6 +1,6 @@
 #include "buckets.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "rankwise/detail/tensor_support.hpp"
 

@@ -1,6 +1,6 @@
 #include "rankwise/train/data_parallel.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>

@@ -1,7 +1,7 @@
 #include "sockets.hpp"
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <optional>
 

@@ -1,6 +1,6 @@
 #include "rankwise/tcp.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/resource.h>
 
 #include <system_error>
