@@ -46,7 +46,8 @@ endif()
 rankwise_test_program(unit_tests
   unit/config_test.cpp unit/data_parallel_test.cpp unit/dlpack_test.cpp unit/fold_test.cpp
   unit/link_test.cpp unit/optimizers_test.cpp unit/outside_backend_test.cpp unit/property_test.cpp
-  unit/rendezvous_test.cpp unit/sampler_test.cpp unit/sim_test.cpp unit/tensor_test.cpp)
+  unit/race_test.cpp unit/rendezvous_test.cpp unit/sampler_test.cpp unit/sim_test.cpp
+  unit/tensor_test.cpp)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/backends/tcp/src)
 target_link_libraries(unit_tests PRIVATE rankwise::tcp Boost::headers dlpack::dlpack rapidcheck)
 set(suites config property sim tcp tensor train)

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "rankwise/detail/access.hpp"
 #include "rankwise/detail/signature.hpp"
 #include "rankwise/detail/slots.hpp"
 #include "rankwise/detail/tensor_support.hpp"
@@ -163,13 +164,6 @@ Operation finish_alltoall(Draft& draft) {
   return draft.done();
 }
 
-bool writes(const Operation& call) {
-  const bool is_root = call.peer == call.group->rank;
-  if (call.kind == CallKind::Reduce) return is_root;
-  if (call.kind == CallKind::Broadcast) return !is_root;
-  return call.kind != CallKind::Send;
-}
-
 std::string name_and_site(const Operation& call) {
   const detail::Signature where = detail::signature_of({.group = call.group, .site = call.site});
   return fmt::format("{} at {}:{}", detail::name_of(call.kind), where.file, where.line);
@@ -183,20 +177,12 @@ void refuse(const Operation& call, std::string_view reason) {
 }
 
 void require_independent(std::span<const Operation> batch) {
-  struct Access {
-    const Tensor* tensor;
-    const Operation* call;
-    bool writes;
-  };
-  std::vector<Access> accesses;
-  for (const Operation& call : batch) {
-    if (call.in.numel() > 0) accesses.push_back({&call.in, &call, false});
-    if (call.out.numel() > 0 && writes(call)) accesses.push_back({&call.out, &call, true});
-  }
+  using detail::Access;
+  std::vector<Access> accesses = detail::accesses_of(batch);
   std::ranges::stable_sort(accesses, std::less(), [](const Access& a) { return a.tensor->data(); });
   for (auto a = accesses.begin(); a != accesses.end(); ++a) {
     for (auto b = a + 1; b != accesses.end() && detail::overlap(*a->tensor, *b->tensor); ++b) {
-      if (a->call == b->call || (!a->writes && !b->writes)) continue;
+      if (!detail::conflict(*a, *b)) continue;
       refuse(
           *b->call,
           fmt::format("its memory overlaps that of {} in the same batch, and one of them writes it",

@@ -173,6 +173,28 @@ MismatchError mismatch_error(std::span<const Signature> calls) {
       dissenters(calls));
 }
 
+RaceError overwrite_error(const Operation& call) {
+  const Signature signature = signature_of(call);
+  Table table;
+  table.add(signature);
+  return RaceError(fmt::format("race: rank {} wrote into a buffer between its call and the wait{}\n"
+                               "hint: wait first, or give the call a clone",
+                               signature.rank, table.text()),
+                   {signature.rank});
+}
+
+RaceError overlap_error(const Operation& call, const Operation& later) {
+  const Signature signature = signature_of(call);
+  Table table;
+  table.add(signature, "(not yet waited for)");
+  table.add(signature_of(later));
+  return RaceError(
+      fmt::format("race: rank {} has two calls on the same memory, and one writes it{}\n"
+                  "hint: wait for the first before you make the second",
+                  signature.rank, table.text()),
+      {signature.rank});
+}
+
 DeadlockError deadlock_error(std::span<const Stall> stalls, std::span<const int> finished) {
   Table table;
   table.add(stalls);

@@ -191,6 +191,10 @@ bool detail::overlap(const Tensor& a, const Tensor& b) {
   return a_begin < b_begin + b.bytes() && b_begin < a_begin + a.bytes();
 }
 
+bool detail::same_memory(const Tensor& a, const Tensor& b) {
+  return overlap(a, b) && a.data() == b.data() && a.bytes() == b.bytes();
+}
+
 Tensor detail::flat(const Tensor& tensor) {
   return tensor.shape().size() == 1 ? tensor : tensor.reshape({tensor.numel()});
 }

@@ -189,17 +189,6 @@ TEST_CASE("a report for many ranks fits a screen") {
   CHECK(error.ranks.size() == 200);
 }
 
-TEST_CASE("data is read when the calls meet, so a buffer reused before its wait shows") {
-  simulate(2, [](ProcessGroup& world) {
-    const Tensor data = tensor({world.rank() == 0 ? 1 : 0});
-    CommHandle handle = world.rank() == 0 ? world.isend(data, 1) : world.irecv(data, 0);
-    if (world.rank() == 0) data.copy_from(tensor({9}));
-    if (world.rank() == 1) CHECK(data.to_vector<int>() != std::vector{1});
-    handle.wait();
-    CHECK(data.to_vector<int>() == std::vector{9});
-  });
-}
-
 TEST_CASE("the first error is the earliest in virtual time, then the lowest rank's") {
   for (int attempt = 0; attempt < 30; ++attempt) {
     const auto rank_main = [&](ProcessGroup& world) {

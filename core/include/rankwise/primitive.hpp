@@ -64,8 +64,8 @@ class CommunicationPrimitive {
   /// the world has failed, they complete with its first cause.
   virtual void submit(std::shared_ptr<Request> request) = 0;
 
-  /// Ends the world with `cause`, an Error, unless it has failed already. On return, all of this
-  /// rank's operations are complete, and failure() is set.
+  /// Ends the world with `cause`, an Error, unless it has failed already. On return, failure() is
+  /// set, and no operation of this rank will touch its memory again.
   virtual void abort(std::exception_ptr cause) = 0;
 
   /// The world's first cause, once this rank knows it; else null. It is asked before every call.

@@ -22,6 +22,10 @@ std::string describe(const Request& request);
 /// For calls that met, and do not all agree. Blames those outside the largest party.
 MismatchError mismatch_error(std::span<const Signature> calls);
 
+/// For a rank that wrote into a buffer of `call`, or that made a `later` call on its memory.
+RaceError overwrite_error(const Operation& call);
+RaceError overlap_error(const Operation& call, const Operation& later);
+
 /// Calls that cannot finish until `awaited` ranks join them.
 struct Stall {
   std::vector<Signature> calls;

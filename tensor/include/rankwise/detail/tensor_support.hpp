@@ -24,6 +24,8 @@ std::string why_unsupported(ReduceOp op, DType dtype);
 void require_no_cuda(Device device);
 
 bool overlap(const Tensor& a, const Tensor& b);
+/// They overlap, and wholly.
+bool same_memory(const Tensor& a, const Tensor& b);
 
 /// A 1-D view of all elements.
 Tensor flat(const Tensor& tensor);

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+
+#include "rankwise/primitive.hpp"
+
+namespace rankwise::sim {
+
+/// Makes a rank's misuse of buffers in flight show, also through raw pointers.
+///
+/// An i-call runs on copies. Meanwhile the caller's outputs hold poison, so that no early read can
+/// pass by luck, and at the wait all its buffers must be as they were left, or it is a RaceError.
+/// So is a call that conflicts with one in flight. A blocking call is neither copied nor scanned.
+std::unique_ptr<CommunicationPrimitive> with_race_guard(
+    std::unique_ptr<CommunicationPrimitive> rank);
+
+}  // namespace rankwise::sim

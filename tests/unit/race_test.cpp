@@ -1,0 +1,97 @@
+// Buffers that are touched between an i-call and its wait, on the simulator.
+
+#include <cmath>
+
+#include "testing.hpp"
+
+namespace rankwise::test {
+namespace {
+
+TEST_SUITE_BEGIN("sim");
+
+TEST_CASE("a send's buffer that is overwritten before the wait, however late") {
+  for (const auto delay : {0ms, 10ms}) {
+    const Caught error = caught<RaceError>([&] {
+      simulate(2, [&](ProcessGroup& world) {
+        std::vector values{1, 2, 3};
+        const Tensor data = Tensor::wrap(std::span(values));
+        if (world.rank() == 1) return world.recv(data, 0);
+        CommHandle handle = world.isend(data, 1, CallSite("job.cpp", 7));
+        world.elapse(delay);
+        values[2] = 9;
+        handle.wait();
+      });
+    });
+    CHECK(error.text == R"(race: rank 0 wrote into a buffer between its call and the wait
+  rank 0  send to 1  int32[3]  job.cpp:7
+hint: wait first, or give the call a clone)");
+    CHECK(error.ranks == std::vector{0});
+  }
+}
+
+TEST_CASE("an output that is written, behind a handle that is tested or dropped") {
+  for (const bool tests : {false, true}) {
+    CHECK_FAILS(RaceError, "rank 2 wrote", simulate(3, [&](ProcessGroup& world) {
+                  const Tensor data = tensor({1.0F});
+                  CommHandle handle = world.iallreduce(data);
+                  if (world.rank() == 2) data.values<float>()[0] = 1;
+                  while (tests && !handle.test()) {
+                  }
+                }));
+  }
+}
+
+TEST_CASE("an output holds poison until the wait, even long after the call has ended") {
+  simulate(2, [](ProcessGroup& world) {
+    for (const DType dtype : {DType::Float16, DType::BFloat16, DType::Float32, DType::Float64}) {
+      const Tensor data = tensor({1, 2}).to(dtype);
+      CommHandle handle = world.iallreduce(data);
+      world.elapse(1s);
+      world.barrier();
+      CHECK(std::isnan(data.to(DType::Float64).to_vector<double>()[1]));
+      handle.wait();
+      CHECK(same_bits(data, tensor({2, 4}).to(dtype)));
+    }
+    const Tensor data = tensor({5});
+    const CommHandle handle = world.ibroadcast(data, 0);
+    CHECK((data.values<int>()[0] == 5) == (world.rank() == 0));  // The root's is an input.
+  });
+}
+
+TEST_CASE("two calls on one buffer, unless both only read it") {
+  for (const bool blocking : {false, true}) {
+    const Caught error = caught<RaceError>([&] {
+      simulate(2, [&](ProcessGroup& world) {
+        const Tensor data = tensor({1, 2, 3});
+        const auto start = [&](const Tensor& part, int line) {
+          const CallSite site("job.cpp", line);
+          return world.rank() == 0 ? world.isend(part, 1, site) : world.irecv(part, 0, site);
+        };
+        const CommHandle first = start(data, 1);
+        if (blocking && world.rank() == 1) return world.recv(data.slice(2, 3), 0, {"job.cpp", 2});
+        start(data.slice(2, 3), 2).wait();
+      });
+    });
+    CHECK_SAYS(error, "rank 1 has two calls on the same memory");
+    CHECK_SAYS(error, "int32[3]  job.cpp:1  (not yet waited for)");
+    CHECK_SAYS(error, "int32[1]  job.cpp:2");
+  }
+}
+
+TEST_CASE("calls in place, and writes beside a buffer, are no race") {
+  simulate(2, [](ProcessGroup& world) {
+    const int r = world.rank();
+    const Tensor data = tensor({r + 1, r + 3, 0});
+    const Tensor both = data.slice(0, 2);
+    CommHandle handle = world.ireduce_scatter(both, both.slice(r, r + 1));
+    data.values<int>()[2] = 9;
+    handle.wait();
+    world.iallgather(both.slice(r, r + 1), both).wait();
+    CHECK(data.to_vector<int>() == std::vector{3, 7, 9});
+  });
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace rankwise::test
