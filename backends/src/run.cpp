@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "rankwise/detail/launcher.hpp"
+#include "rankwise/detail/race_guard.hpp"
 #include "rankwise/detail/rank.hpp"
 #include "rankwise/sim.hpp"
 #include "rankwise/tcp.hpp"
@@ -18,12 +19,18 @@ namespace {
 
 using Ranks = std::vector<std::shared_ptr<detail::Rank>>;
 
+Primitives connect_simulator(const Config& config) {
+  Primitives ranks = sim::connect(config);
+  for (auto& rank : ranks) rank = sim::with_race_guard(std::move(rank));
+  return ranks;
+}
+
 Backend find_backend(const Config& config) {
   if (config.backend == "nccl" || config.device == "cuda") {
     throw BackendError(fmt::format("the config asks for {}, but this build has no CUDA support",
                                    config.backend == "nccl" ? "\"nccl\"" : "the device \"cuda\""));
   }
-  if (config.backend == "sim") return sim::connect;
+  if (config.backend == "sim") return connect_simulator;
   if (config.backend == "tcp") return tcp::connect;
   return config.backends.at(config.backend);
 }

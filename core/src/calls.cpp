@@ -179,9 +179,9 @@ void refuse(const Operation& call, std::string_view reason) {
 void require_independent(std::span<const Operation> batch) {
   using detail::Access;
   std::vector<Access> accesses = detail::accesses_of(batch);
-  std::ranges::stable_sort(accesses, std::less(), [](const Access& a) { return a.tensor->data(); });
+  std::ranges::stable_sort(accesses, std::less(), [](const Access& a) { return a.tensor.data(); });
   for (auto a = accesses.begin(); a != accesses.end(); ++a) {
-    for (auto b = a + 1; b != accesses.end() && detail::overlap(*a->tensor, *b->tensor); ++b) {
+    for (auto b = a + 1; b != accesses.end() && detail::overlap(a->tensor, b->tensor); ++b) {
       if (!detail::conflict(*a, *b)) continue;
       refuse(
           *b->call,

@@ -1,4 +1,4 @@
-#include "race_guard.hpp"
+#include "rankwise/detail/race_guard.hpp"
 
 #include <cstring>
 #include <list>
@@ -53,10 +53,10 @@ class RaceGuard final : public CommunicationPrimitive {
                   .copy = std::make_shared<Request>(on_copies(request->operations()), false),
                   .accesses = detail::accesses_of(request->operations())};
     for (const Access& access : flight.accesses) {
-      if (access.writes) poison(*access.tensor);
+      if (access.writes) poison(access.tensor);
     }
     for (const Access& access : flight.accesses) {
-      flight.fingerprints.push_back(fingerprint(*access.tensor));
+      flight.fingerprints.push_back(fingerprint(access.tensor));
     }
     rank_->submit(flights_.emplace_back(std::move(flight)).copy);
   }
@@ -76,7 +76,11 @@ class RaceGuard final : public CommunicationPrimitive {
     if (flight->copy->finished()) wait(request, deadline);
   }
 
-  void abort(std::exception_ptr cause) override { rank_->abort(std::move(cause)); }
+  void abort(std::exception_ptr cause) override {
+    if (!failure()) gave_up_ = true;
+    rank_->abort(std::move(cause));
+  }
+
   std::exception_ptr failure() const override { return rank_->failure(); }
   void close() override { rank_->close(); }
   std::chrono::nanoseconds now() const override { return rank_->now(); }
@@ -93,30 +97,35 @@ class RaceGuard final : public CommunicationPrimitive {
         const auto earlier = std::ranges::find_if(
             flight.accesses, [&](const Access& access) { return detail::conflict(access, next); });
         if (earlier == flight.accesses.end()) continue;
-        return abort(std::make_exception_ptr(detail::overlap_error(*earlier->call, *next.call)));
+        return rank_->abort(
+            std::make_exception_ptr(detail::overlap_error(*earlier->call, *next.call)));
       }
     }
   }
 
-  /// Once the world has failed, a buffer may be gone: an exception may be unwinding its owner.
+  /// The outputs get the results; or, if the call failed, what they held before it.
   void land(const Flight& flight) {
+    std::exception_ptr error = flight.copy->error();
     for (std::size_t i = 0; i < flight.accesses.size() && !failure(); ++i) {
       const Access& access = flight.accesses[i];
-      if (fingerprint(*access.tensor) != flight.fingerprints[i]) {
-        abort(std::make_exception_ptr(detail::overwrite_error(*access.call)));
-      }
+      if (fingerprint(access.tensor) == flight.fingerprints[i]) continue;
+      rank_->abort(std::make_exception_ptr(detail::overwrite_error(*access.call)));
+      error = failure();
     }
+    // An exception may have unwound the buffers' owners already.
+    const bool abandoned = failure() && (gave_up_ || std::uncaught_exceptions() > 0);
     const std::vector<Operation>& calls = flight.request->operations();
     for (std::size_t i = 0; i < calls.size(); ++i) {
-      if (!failure() && detail::writes(calls[i])) {
+      if (!abandoned && detail::writes(calls[i])) {
         calls[i].out.copy_from(flight.copy->operations()[i].out);
       }
-      flight.request->complete(failure());
+      flight.request->complete(abandoned ? failure() : error);
     }
   }
 
   std::unique_ptr<CommunicationPrimitive> rank_;
   std::list<Flight> flights_;
+  bool gave_up_ = false;  // The rank itself ended the world.
 };
 
 }  // namespace

@@ -2,8 +2,6 @@
 
 #include <set>
 
-#include "race_guard.hpp"
-#include "rankwise/detail/sim_transfers.hpp"
 #include "world.hpp"
 
 namespace rankwise::sim {
@@ -72,21 +70,16 @@ class SimulatedRank final : public CommunicationPrimitive {
   std::set<const Request*> polled_;
 };
 
-template <class Wrap>
-Primitives make_ranks(const Config& config, Wrap wrap) {
+}  // namespace
+
+Primitives connect(const Config& config) {
   const int size = config.world_size.value_or(1);
   const auto world = std::make_shared<World>(size, config.sim.cluster);
   Primitives ranks;
   for (int rank = 0; rank < size; ++rank) {
-    ranks.push_back(wrap(std::make_unique<SimulatedRank>(world, rank)));
+    ranks.push_back(std::make_unique<SimulatedRank>(world, rank));
   }
   return ranks;
 }
-
-}  // namespace
-
-Primitives connect(const Config& config) { return make_ranks(config, with_race_guard); }
-
-Primitives connect_transfers(const Config& config) { return make_ranks(config, with_collectives); }
 
 }  // namespace rankwise::sim

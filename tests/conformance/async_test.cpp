@@ -147,6 +147,19 @@ TEST_CASE("polling with calls on a group of one in between") {
   });
 }
 
+TEST_CASE("the own slot of an allgather in place may be read and sent meanwhile") {
+  run(world_of(3), [](ProcessGroup& world) {
+    const int r = world.rank();
+    const Tensor all = Tensor::full({3}, r);
+    const Tensor own = all.slice(r, r + 1);
+    CommHandle handle = world.iallgather(own, all);
+    CHECK(own.to_vector<int>() == std::vector{r});
+    Batch(world).send(own, (r + 1) % 3).recv(tensor({0}), (r + 2) % 3).submit().wait();
+    handle.wait();
+    CHECK(all.to_vector<int>() == std::vector{0, 1, 2});
+  });
+}
+
 TEST_CASE("work goes on after an i-call with nothing to push it") {
   if (simulated()) return;  // There, ranks may synchronise only through Rankwise.
   std::atomic<bool> finished = false;

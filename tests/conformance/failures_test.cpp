@@ -139,6 +139,21 @@ TEST_CASE("a transfer into another size writes nothing, and names both ranks and
   }
 }
 
+TEST_CASE("a failure spares calls that had finished, and a refused call keeps its data") {
+  const Caught error = ending<MismatchError>(2, [](ProcessGroup& world) {
+    const Tensor early = tensor({1.0F});
+    CommHandle finished = world.iallreduce(early);
+    world.elapse(1s);
+    world.barrier();
+    const Tensor late = Tensor::full({1 + world.rank()}, 7.0F);
+    CHECK_THROWS_AS(world.iallreduce(late).wait(), MismatchError);
+    CHECK(late.values<float>()[0] == 7);
+    CHECK_NOTHROW(finished.wait());
+    CHECK(early.values<float>()[0] == 2);
+  });
+  CHECK_SAYS(error, "call #3");
+}
+
 TEST_CASE("a call that needs a rank that has finished") {
   const auto check = [](const RankMain& call) {
     const Caught error = caught<DeadlockError>([&] {

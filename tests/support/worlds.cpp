@@ -2,7 +2,7 @@
 
 #include <rankwise/primitive.hpp>
 
-#include "rankwise/detail/sim_transfers.hpp"
+#include "rankwise/sim.hpp"
 
 namespace rankwise::test {
 namespace {
@@ -12,11 +12,17 @@ std::string& chosen_backend() {
   return name;
 }
 
+Primitives connect_sim_transfers(const Config& config) {
+  Primitives ranks = sim::connect(config);
+  for (auto& rank : ranks) rank = with_collectives(std::move(rank));
+  return ranks;
+}
+
 }  // namespace
 
 Config world_of(const std::string& backend, int size) {
   Config config;
-  config.backends["sim-transfers"] = sim::connect_transfers;
+  config.backends["sim-transfers"] = connect_sim_transfers;
   config.backend = backend;
   config.world_size = size;
   config.timeout = std::chrono::minutes(2);

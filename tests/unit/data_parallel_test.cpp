@@ -160,6 +160,7 @@ TEST_CASE("mistakes name the parameter") {
     CHECK_FAILS(UsageError, "shares memory with \"w\"", with({w, {"tied", w.value, w.gradient}}));
     CHECK_FAILS(UsageError, "its gradient is float32[3]",
                 with({{"w", w.value, Tensor::zeros({3})}}));
+    CHECK_FAILS(UsageError, "tied weights", with({{"a", w.value}, {"b", w.value}}));
     CHECK_FAILS(UsageError, "only floats", with({parameter("i", {1}, DType::Int32)}));
 
     DataParallel replicas = with({w});

@@ -21,7 +21,7 @@ void require_apart(const Parameters& parameters) {
   for (const Parameter& parameter : parameters) {
     if (parameter.value.numel() == 0) continue;
     tensors.emplace_back(&parameter.value, &parameter);
-    tensors.emplace_back(&parameter.gradient, &parameter);
+    if (!is_frozen(parameter)) tensors.emplace_back(&parameter.gradient, &parameter);
   }
   std::ranges::stable_sort(tensors, std::less(),
                            [](const auto& entry) { return entry.first->data(); });
@@ -57,7 +57,7 @@ Parameters trainable(const Parameters& parameters) {
     if (value.read_only() || gradient.read_only()) refuse(parameter, "it wraps const memory");
     result.push_back(parameter);
   }
-  require_apart(result);
+  require_apart(parameters);
   return result;
 }
 

@@ -24,8 +24,8 @@ using Rows = std::vector<std::int64_t>;
 /// A set of ranks that communicate. Copies name the same group, and rank arguments count within it.
 ///
 /// All members make a group's collectives in the same order, and agree on op, root, dtype, shape
-/// and tensor name. Each `iname` starts `name` in the background; its tensors belong to the call
-/// until the handle has been waited for.
+/// and tensor name. Each `iname` starts `name` in the background; until the handle has been
+/// waited for, its inputs may only be read, and its outputs not even that.
 class ProcessGroup {
   using Here = std::source_location;
 

@@ -4,7 +4,8 @@
 
 namespace rankwise::sim {
 
-/// The "sim" Backend: a new simulated world. Each primitive needs a thread of its own.
+/// A Backend: a new simulated world. Each primitive needs a thread of its own. "sim" is this, plus
+/// the checks on buffers in flight.
 Primitives connect(const Config& config);
 
 }  // namespace rankwise::sim

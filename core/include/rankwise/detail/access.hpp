@@ -9,7 +9,7 @@ namespace rankwise::detail {
 
 /// Memory that a call uses.
 struct Access {
-  const Tensor* tensor;
+  Tensor tensor;
   const Operation* call;
   bool writes;
 };
