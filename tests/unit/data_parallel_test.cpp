@@ -36,6 +36,27 @@ TEST_CASE("every member takes rank 0's values, frozen ones too") {
   });
 }
 
+void check_tree_order(const ProcessGroup& world, int micro_batches,
+                      const std::vector<Tensor>& expected) {
+  const Parameters model = mixed_model();
+  DataParallel replicas(world, model, {micro_batches, true, std::size_t{100} * world.size()});
+  const auto backward = [&](int m) {
+    for (std::size_t i = 0; i < model.size(); ++i) {
+      const auto& p = model[(i + world.rank()) % model.size()];  // Each rank in its own order.
+      p.gradient.copy_from(gradient_of(p, m));
+      if (i % 3 != 2) replicas.ready(p.name);
+    }
+    return 1;
+  };
+  for (int step = 0; step < 2; ++step) {
+    CHECK(replicas.compute_gradients(backward) == micro_batches);
+    for (std::size_t i = 0; i < model.size(); ++i) {
+      CHECK_MESSAGE(same_bits(model[i].gradient, expected[i]), model[i].name, " over ",
+                    micro_batches, " on ", world.size());
+    }
+  }
+}
+
 TEST_CASE("in tree order, every world gives the bits of one serial fold") {
   for (const int micro_batches : {1, 6, 8, 13, 16}) {
     std::vector<Tensor> expected;
@@ -45,25 +66,8 @@ TEST_CASE("in tree order, every world gives the bits of one serial fold") {
       expected.push_back(serial_fold(terms, ReduceOp::Avg));
     }
     for (const int size : {1, 2, 3, 4, 5, 7, 8}) {
-      run(world_of(size == 4 ? "tcp" : "sim", size), [&](ProcessGroup& world) {
-        const Parameters model = mixed_model();
-        DataParallel replicas(world, model, {micro_batches, true, std::size_t{100} * size});
-        for (int step = 0; step < 2; ++step) {
-          const std::int64_t samples = replicas.compute_gradients([&](int m) {
-            for (std::size_t i = 0; i < model.size(); ++i) {
-              const auto& p = model[(i + world.rank()) % model.size()];  // Each in its own order.
-              p.gradient.copy_from(gradient_of(p, m));
-              if (i % 3 != 2) replicas.ready(p.name);
-            }
-            return 1;
-          });
-          CHECK(samples == micro_batches);
-          for (std::size_t i = 0; i < model.size(); ++i) {
-            CHECK_MESSAGE(same_bits(model[i].gradient, expected[i]), model[i].name, " over ",
-                          micro_batches, " on ", size);
-          }
-        }
-      });
+      run(world_of(size == 4 ? "tcp" : "sim", size),
+          [&](ProcessGroup& world) { check_tree_order(world, micro_batches, expected); });
     }
   }
 }
