@@ -53,8 +53,9 @@ class Draft {
     call_.recv_rows = std::move(recv_rows);
   }
 
+  /// In a call with a root, after set_peer().
   void require_writable() const {
-    if (call_.out.read_only()) {
+    if (detail::writes(call_) && call_.out.read_only()) {
       refuse(fmt::format("it writes into {}, which wraps const memory", to_string(call_.out)));
     }
   }
@@ -202,14 +203,14 @@ Operation reduce(Caller caller, const Tensor& data, ReduceOp op, int root) {
   Draft draft(CallKind::Reduce, std::move(caller), data, data);
   draft.set_op(op);
   draft.set_peer("root", root);
-  if (draft.rank() == root) draft.require_writable();
+  draft.require_writable();
   return draft.done();
 }
 
 Operation broadcast(Caller caller, const Tensor& data, int root) {
   Draft draft(CallKind::Broadcast, std::move(caller), data, data);
   draft.set_peer("root", root);
-  if (draft.rank() != root) draft.require_writable();
+  draft.require_writable();
   return draft.done();
 }
 
