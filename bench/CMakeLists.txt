@@ -1,1 +1,2 @@
 rankwise_executable(bench_fold fold.cpp)
+rankwise_executable(bench_simulator simulator.cpp)

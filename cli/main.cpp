@@ -16,7 +16,7 @@ int check_config(const std::string& file) {
   using namespace rankwise;
   const Config config = Config::load(file);
   try {
-    fmt::print("{}\n", detail::to_json(detail::resolve(config)));
+    fmt::print("{}\n", detail::resolve(config).to_json());
   } catch (const ConfigError& error) {
     throw ConfigError(fmt::format("{}: {}", file, error.what()));
   }

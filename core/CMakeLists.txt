@@ -1,8 +1,9 @@
 rankwise_library(core
-  src/access.cpp src/algorithms.cpp src/batch.cpp src/calls.cpp src/comm_handle.cpp src/config.cpp
-  src/config_json.cpp src/diagnosis.cpp src/envelope.cpp src/member.cpp src/primitive.cpp
-  src/process_group.cpp src/rank.cpp src/rounds.cpp src/signature.cpp src/slots.cpp src/split.cpp
-  src/units.cpp src/with_collectives.cpp)
+  src/access.cpp src/algorithms.cpp src/batch.cpp src/call_table.cpp src/calls.cpp
+  src/comm_handle.cpp src/config.cpp src/config_json.cpp src/config_print.cpp
+  src/diagnosis.cpp src/digraph.cpp src/envelope.cpp src/finite.cpp src/member.cpp src/primitive.cpp src/process_group.cpp
+  src/rank.cpp src/require_same.cpp src/rounds.cpp src/signature.cpp src/slots.cpp src/split.cpp
+  src/stalls.cpp src/units.cpp src/wait_graph.cpp src/with_collectives.cpp)
 target_link_libraries(rankwise_core
   PUBLIC rankwise::tensor
   PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

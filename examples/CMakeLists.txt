@@ -7,3 +7,6 @@ rankwise_executable(train_fashion
 target_link_libraries(train_fashion PRIVATE CLI11::CLI11 Eigen3::Eigen OpenSSL::Crypto ZLIB::ZLIB)
 # Unoptimised Eigen is over 50 times slower, so the model is optimised in a debug build too.
 set_source_files_properties(train_fashion/mlp.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Debug>:-O2>)
+
+rankwise_executable(find_bugs
+  find_bugs/bad_days.cpp find_bugs/hangs.cpp find_bugs/main.cpp find_bugs/wrong_results.cpp)

@@ -1,5 +1,5 @@
 rankwise_library(tensor
-  src/convert.cpp src/dlpack.cpp src/dtype.cpp src/fold.cpp src/fold_kernel.cpp src/shape.cpp
+  src/convert.cpp src/dlpack.cpp src/dtype.cpp src/fold.cpp src/fold_kernel.cpp src/inspect.cpp src/shape.cpp
   src/tensor.cpp)
 target_link_libraries(rankwise_tensor PRIVATE $<BUILD_INTERFACE:dlpack::dlpack>)
 

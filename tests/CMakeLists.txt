@@ -1,4 +1,5 @@
 find_package(doctest 2.4 REQUIRED)
+find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
 
 add_library(test_support OBJECT support/main.cpp support/reference.cpp support/worlds.cpp)
@@ -29,8 +30,8 @@ endfunction()
 # One suite for every backend.
 rankwise_test_program(conformance_tests
   conformance/async_test.cpp conformance/failures_test.cpp conformance/groups_test.cpp
-  conformance/large_test.cpp conformance/movement_test.cpp conformance/reductions_test.cpp
-  conformance/usage_test.cpp)
+  conformance/large_test.cpp conformance/movement_test.cpp conformance/numbers_test.cpp
+  conformance/reductions_test.cpp conformance/usage_test.cpp)
 foreach(backend sim sim-transfers tcp)
   rankwise_test(conformance.${backend}
     conformance_tests --backend=${backend} --test-suite-exclude=large)
@@ -44,10 +45,10 @@ if(memory_mib GREATER 7000)  # These need a little over 4 GiB.
 endif()
 
 rankwise_test_program(unit_tests
-  unit/config_test.cpp unit/data_parallel_test.cpp unit/dlpack_test.cpp unit/fold_test.cpp
-  unit/link_test.cpp unit/optimizers_test.cpp unit/outside_backend_test.cpp unit/property_test.cpp
-  unit/race_test.cpp unit/rendezvous_test.cpp unit/sampler_test.cpp unit/sim_test.cpp
-  unit/tensor_test.cpp)
+  unit/config_test.cpp unit/data_parallel_test.cpp unit/diagnosis_test.cpp unit/dlpack_test.cpp
+  unit/explore_test.cpp unit/fault_test.cpp unit/fold_test.cpp unit/link_test.cpp
+  unit/optimizers_test.cpp unit/outside_backend_test.cpp unit/property_test.cpp unit/race_test.cpp
+  unit/rendezvous_test.cpp unit/sampler_test.cpp unit/sim_test.cpp unit/tensor_test.cpp)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/backends/tcp/src)
 target_link_libraries(unit_tests PRIVATE rankwise::tcp Boost::headers dlpack::dlpack rapidcheck)
 set(suites config property sim tcp tensor train)
@@ -62,9 +63,14 @@ set(cli $<TARGET_FILE:rankwise_cli>)
 rankwise_executable(rank_program programs/rank_program.cpp)
 rankwise_test(cli
   ${programs}/cli_test.sh ${cli} $<TARGET_FILE:rank_program> ${PROJECT_SOURCE_DIR}/configs)
+rankwise_executable(googletest_test programs/googletest_test.cpp)
+target_link_libraries(googletest_test PRIVATE GTest::gtest_main)
+target_compile_options(googletest_test PRIVATE -O0)
+rankwise_test(googletest googletest_test)
 rankwise_test(install HEAVY
   ${programs}/install_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
-if(TARGET train_fashion)
+if(RANKWISE_BUILD_EXAMPLES)
+  rankwise_test(gallery ${programs}/gallery_test.sh ${PROJECT_SOURCE_DIR} $<TARGET_FILE:find_bugs>)
   rankwise_test(example.short ${programs}/example_test.sh ${cli} $<TARGET_FILE:train_fashion>)
   rankwise_test(example.full HEAVY
     ${programs}/example_test.sh ${cli} $<TARGET_FILE:train_fashion> full)

@@ -4,13 +4,11 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <future>
 #include <numeric>
-#include <thread>
 
 #include "rankwise/detail/launcher.hpp"
-#include "rankwise/detail/race_guard.hpp"
 #include "rankwise/detail/rank.hpp"
+#include "rankwise/detail/threads.hpp"
 #include "rankwise/sim.hpp"
 #include "rankwise/tcp.hpp"
 
@@ -19,18 +17,12 @@ namespace {
 
 using Ranks = std::vector<std::shared_ptr<detail::Rank>>;
 
-Primitives connect_simulator(const Config& config) {
-  Primitives ranks = sim::connect(config);
-  for (auto& rank : ranks) rank = sim::with_race_guard(std::move(rank));
-  return ranks;
-}
-
 Backend find_backend(const Config& config) {
   if (config.backend == "nccl" || config.device == "cuda") {
     throw BackendError(fmt::format("the config asks for {}, but this build has no CUDA support",
                                    config.backend == "nccl" ? "\"nccl\"" : "the device \"cuda\""));
   }
-  if (config.backend == "sim") return connect_simulator;
+  if (config.backend == "sim") return sim::connect;
   if (config.backend == "tcp") return tcp::connect;
   return config.backends.at(config.backend);
 }
@@ -77,30 +69,6 @@ Outcome play(detail::Rank& rank, const RankMain& rank_main) {
   return {cause, false};
 }
 
-/// No rank starts before all have a thread, so that none is left waiting for one that never runs.
-std::vector<Outcome> play_on_threads(const Ranks& ranks, const RankMain& rank_main) {
-  std::vector<Outcome> outcomes(ranks.size());
-  std::promise<bool> gate;
-  const std::shared_future<bool> all_started = gate.get_future();
-  std::vector<std::jthread> threads;
-  threads.reserve(ranks.size());
-  try {
-    for (std::size_t i = 0; i < ranks.size(); ++i) {
-      threads.emplace_back([&, i, all_started] {
-        if (all_started.get()) outcomes[i] = play(*ranks[i], rank_main);
-      });
-    }
-  } catch (const std::exception& error) {
-    gate.set_value(false);
-    throw BackendError(
-        fmt::format("{} ranks need a thread each, but the system allowed only {}: {}", ranks.size(),
-                    threads.size(), error.what()));
-  }
-  gate.set_value(true);
-  threads.clear();
-  return outcomes;
-}
-
 std::shared_ptr<detail::Rank> connect_one(const Config& config) {
   const Config resolved = detail::resolve(config);
   if (const int size = resolved.world_size.value_or(1); !resolved.rank && size > 1) {
@@ -122,10 +90,15 @@ Config detail::simulated(Config config) {
 
 void detail::run_resolved(const Config& config, const RankMain& rank_main) {
   if (!rank_main) throw UsageError("run was given an empty function");
+  if (config.backend == "sim") require_threads(config.world_size.value_or(1));
   const Ranks ranks = connect(config);
-  const std::vector<Outcome> outcomes = ranks.size() == 1
-                                            ? std::vector{play(*ranks.front(), rank_main)}
-                                            : play_on_threads(ranks, rank_main);
+  std::vector<Outcome> outcomes(ranks.size());
+  const auto play_rank = [&](int i) { outcomes[i] = play(*ranks[i], rank_main); };
+  if (ranks.size() == 1) {
+    play_rank(0);
+  } else {
+    run_on_threads(static_cast<int>(ranks.size()), play_rank);
+  }
   for (const Outcome& outcome : outcomes) {
     if (outcome.own) std::rethrow_exception(outcome.error);
   }

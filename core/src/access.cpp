@@ -1,8 +1,17 @@
 #include "rankwise/detail/access.hpp"
 
+#include <algorithm>
+
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {
+namespace {
+
+std::uintptr_t begin_of(const Access& access) {
+  return reinterpret_cast<std::uintptr_t>(access.tensor.data());
+}
+
+}  // namespace
 
 bool writes(const Operation& call) {
   const bool is_root = call.peer == call.group->rank;
@@ -35,8 +44,35 @@ std::vector<Access> accesses_of(std::span<const Operation> calls) {
   return accesses;
 }
 
-bool conflict(const Access& a, const Access& b) {
-  return a.call != b.call && (a.writes || b.writes) && overlap(a.tensor, b.tensor);
+const Operation* AccessIndex::conflict(const Access& access) const {
+  const std::uintptr_t begin = begin_of(access);
+  const std::uintptr_t end = begin + access.tensor.bytes();
+  const auto first_other = [&](const Ranges& ranges,
+                               Ranges::const_iterator from) -> const Operation* {
+    for (; from != ranges.end() && from->first < end; ++from) {
+      if (from->second.end > begin && from->second.call != access.call) return from->second.call;
+    }
+    return nullptr;
+  };
+  const auto after = written_.upper_bound(begin);
+  const Operation* writer =
+      first_other(written_, after == written_.begin() ? after : std::prev(after));
+  if (writer != nullptr || !access.writes) return writer;
+  return first_other(read_, read_.lower_bound(begin - std::min(begin, longest_read_)));
+}
+
+void AccessIndex::insert(const Access& access) {
+  const std::uintptr_t begin = begin_of(access);
+  (access.writes ? written_ : read_)
+      .emplace(begin, Range{begin + access.tensor.bytes(), access.call});
+  if (!access.writes) longest_read_ = std::max(longest_read_, access.tensor.bytes());
+}
+
+void AccessIndex::erase(const Access& access) {
+  Ranges& ranges = access.writes ? written_ : read_;
+  ranges.erase(std::find_if(ranges.lower_bound(begin_of(access)), ranges.end(),
+                            [&](const auto& entry) { return entry.second.call == access.call; }));
+  if (read_.empty()) longest_read_ = 0;
 }
 
 }  // namespace rankwise::detail

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "call_table.hpp"
 #include "rankwise/detail/access.hpp"
 #include "rankwise/detail/signature.hpp"
 #include "rankwise/detail/slots.hpp"
@@ -166,8 +167,7 @@ Operation finish_alltoall(Draft& draft) {
 }
 
 std::string name_and_site(const Operation& call) {
-  const detail::Signature where = detail::signature_of({.group = call.group, .site = call.site});
-  return fmt::format("{} at {}:{}", detail::name_of(call.kind), where.file, where.line);
+  return fmt::format("{} at {}", detail::name_of(call.kind), detail::site_text(call.site));
 }
 
 }  // namespace
@@ -178,17 +178,15 @@ void refuse(const Operation& call, std::string_view reason) {
 }
 
 void require_independent(std::span<const Operation> batch) {
-  using detail::Access;
-  std::vector<Access> accesses = detail::accesses_of(batch);
-  std::ranges::stable_sort(accesses, std::less(), [](const Access& a) { return a.tensor.data(); });
-  for (auto a = accesses.begin(); a != accesses.end(); ++a) {
-    for (auto b = a + 1; b != accesses.end() && detail::overlap(a->tensor, b->tensor); ++b) {
-      if (!detail::conflict(*a, *b)) continue;
+  detail::AccessIndex earlier;
+  for (const detail::Access& access : detail::accesses_of(batch)) {
+    if (const Operation* other = earlier.conflict(access)) {
       refuse(
-          *b->call,
+          *access.call,
           fmt::format("its memory overlaps that of {} in the same batch, and one of them writes it",
-                      name_and_site(*a->call)));
+                      name_and_site(*other)));
     }
+    earlier.insert(access);
   }
 }
 

@@ -31,6 +31,65 @@ void require_one_of(std::string_view key, const std::string& value,
           fmt::format("one of {}", fmt::join(choices, ", ")));
 }
 
+void require_duration(std::string_view key, std::chrono::nanoseconds value) {
+  require(value >= 0s && value <= 10'000h, key, format_duration(value), "from 0 to 10000h");
+}
+
+/// Each kind takes only the keys that it acts on.
+void validate_keys(const Fault& fault, const std::string& path) {
+  using enum Fault::Kind;
+  const auto kind = static_cast<std::size_t>(fault.kind);
+  require(kind < kFaultKinds.size(), path + ".kind", kind, "a Fault::Kind");
+  const auto allow = [&](std::string_view key, bool given, bool allowed) {
+    if (!given || allowed) return;
+    throw ConfigError(fmt::format("{} has {}, which a {} does not take", quote(path), quote(key),
+                                  kFaultKinds[kind]));
+  };
+  const bool slows = fault.kind == SlowRank || fault.kind == SlowLink;
+  allow("duration", fault.duration.has_value(), fault.kind != Crash && fault.kind != FlipBit);
+  allow("peer", fault.peer.has_value(), fault.kind == SlowLink || fault.kind == CutLink);
+  allow("factor", fault.factor.has_value(), slows);
+  allow("bit", fault.bit.has_value(), fault.kind == FlipBit);
+  if (slows && !fault.factor) {
+    throw ConfigError(fmt::format("{} needs a \"factor\": how many times as slow", quote(path)));
+  }
+  if (fault.at_call && fault.at_time) {
+    throw ConfigError(
+        fmt::format("{} has both \"at_call\" and \"at_time\"; keep one", quote(path)));
+  }
+}
+
+void validate(const Fault& fault, const std::string& path, int size) {
+  validate_keys(fault, path);
+  const std::string ranks = fmt::format("from 0 to {}", size - 1);
+  require(fault.rank >= 0 && fault.rank < size, path + ".rank", fault.rank, ranks);
+  if (const std::optional<int> peer = fault.peer) {
+    require(*peer >= 0 && *peer < size && *peer != fault.rank, path + ".peer", *peer,
+            "another rank, " + ranks);
+  }
+  require(fault.at_call.value_or(1) >= 1, path + ".at_call", fault.at_call.value_or(1),
+          "at least 1");
+  require(fault.bit.value_or(0) >= 0, path + ".bit", fault.bit.value_or(0), "at least 0");
+  require_duration(path + ".at_time", fault.at_time.value_or(0s));
+  require_duration(path + ".duration", fault.duration.value_or(0s));
+  const double factor = fault.factor.value_or(1);
+  require(factor >= 1 && factor <= 1e9, path + ".factor", factor, "from 1 to 1e9");
+}
+
+void validate(const Config::Sim& sim, int size) {
+  const auto [latency, bandwidth] = sim.cluster;
+  require(latency >= 0s && latency <= 1h, "sim.cluster.latency", format_duration(latency),
+          "from 0 to 1h");
+  require(bandwidth >= 1 && std::isfinite(bandwidth), "sim.cluster.bandwidth",
+          fmt::format("{}B/s", bandwidth), "finite and at least 1B/s");
+  require(sim.jitter >= 0 && sim.jitter <= 1000, "sim.jitter", sim.jitter, "from 0 to 1000");
+  require(sim.stuck_after >= 1ms && sim.stuck_after <= 10'000h, "sim.stuck_after",
+          format_duration(sim.stuck_after), "from 1ms to 10000h");
+  for (std::size_t i = 0; i < sim.faults.size(); ++i) {
+    validate(sim.faults[i], fmt::format("sim.faults[{}]", i), size);
+  }
+}
+
 }  // namespace
 
 void validate(const Config& config) {
@@ -53,11 +112,8 @@ void validate(const Config& config) {
   require(config.timeout > 0s && config.timeout <= 10'000h, "timeout",
           format_duration(config.timeout), "above 0 and at most 10000h");
 
-  const auto [latency, bandwidth] = config.sim.cluster;
-  require(latency >= 0s && latency <= 1h, "sim.cluster.latency", format_duration(latency),
-          "from 0 to 1h");
-  require(bandwidth >= 1 && std::isfinite(bandwidth), "sim.cluster.bandwidth",
-          fmt::format("{}B/s", bandwidth), "finite and at least 1B/s");
+  // Another backend may run the same file on fewer ranks than its faults name.
+  validate(config.sim, config.backend == "sim" ? size : kMaxWorldSize);
   if (!config.tcp.address.empty()) parse_address(config.tcp.address, "\"tcp.address\"");
 }
 

@@ -1,4 +1,4 @@
-// Config to and from JSON. Types are checked here, and ranges in validate().
+// Config from JSON. Types are checked here, and ranges in validate().
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -9,6 +9,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <span>
 #include <system_error>
 
 #include "rankwise/detail/config_support.hpp"
@@ -82,6 +83,30 @@ class Value {
     }
   }
 
+  std::vector<Value> list() const {
+    if (!json_.is_array()) refuse("a list");
+    std::vector<Value> items;
+    for (const Json& item : json_)
+      items.emplace_back(item, fmt::format("{}[{}]", path_, items.size()));
+    return items;
+  }
+
+  void require_key(const std::string& key) const {
+    if (!json_.contains(key)) refuse(fmt::format("an object with the key {}", quote(key)));
+  }
+
+  /// The index of this text among `choices`.
+  std::size_t choice(std::span<const std::string_view> choices) const {
+    const auto found = std::ranges::find(choices, json_.is_string() ? text() : "");
+    if (found == choices.end()) refuse(fmt::format("one of {}", fmt::join(choices, ", ")));
+    return found - choices.begin();
+  }
+
+  double number() const {
+    if (!json_.is_number()) refuse("a number");
+    return json_.get<double>();
+  }
+
   std::string text() const {
     if (!json_.is_string()) refuse("a text");
     const auto& text = json_.get_ref<const std::string&>();
@@ -137,8 +162,37 @@ void read(const Value& value, Config::Cluster& cluster) {
                      {"bandwidth", [&](const Value& v) { cluster.bandwidth = v.bandwidth(); }}});
 }
 
+void read(const Value& value, Fault& fault) {
+  constexpr int kLastRank = detail::kMaxWorldSize - 1;
+  value.read_object({
+      {"kind",
+       [&](const Value& v) {
+         fault.kind = static_cast<Fault::Kind>(v.choice(detail::kFaultKinds));
+       }},
+      {"rank", [&](const Value& v) { fault.rank = v.whole_number(0, kLastRank); }},
+      {"at_call",
+       [&](const Value& v) { fault.at_call = v.whole_number<std::int64_t>(1, INT64_MAX); }},
+      {"at_time", [&](const Value& v) { fault.at_time = v.duration(); }},
+      {"duration", [&](const Value& v) { fault.duration = v.duration(); }},
+      {"peer", [&](const Value& v) { fault.peer = v.whole_number(0, kLastRank); }},
+      {"factor", [&](const Value& v) { fault.factor = v.number(); }},
+      {"bit", [&](const Value& v) { fault.bit = v.whole_number<std::int64_t>(0, INT64_MAX); }},
+  });
+  value.require_key("kind");
+  value.require_key("rank");
+}
+
+void read(const Value& value, std::vector<Fault>& faults) {
+  for (const Value& item : value.list()) read(item, faults.emplace_back());
+}
+
 void read(const Value& value, Config::Sim& sim) {
-  value.read_object({{"cluster", [&](const Value& v) { read(v, sim.cluster); }}});
+  value.read_object({
+      {"cluster", [&](const Value& v) { read(v, sim.cluster); }},
+      {"jitter", [&](const Value& v) { sim.jitter = v.number(); }},
+      {"faults", [&](const Value& v) { read(v, sim.faults); }},
+      {"stuck_after", [&](const Value& v) { sim.stuck_after = v.duration(); }},
+  });
 }
 
 void read(const Value& value, Config::Tcp& tcp) {
@@ -159,6 +213,7 @@ void read(const Value& value, Config& config) {
       {"timeout", [&](const Value& v) { config.timeout = v.duration(); }},
       {"seed", [&](const Value& v) { config.seed = v.whole_number<std::uint64_t>(0, UINT64_MAX); }},
       {"device", [&](const Value& v) { config.device = v.text(); }},
+      {"check_finite", [&](const Value& v) { config.check_finite = v.boolean(); }},
       {"sim", [&](const Value& v) { read(v, config.sim); }},
       {"tcp", [&](const Value& v) { read(v, config.tcp); }},
       {"nccl", [&](const Value& v) { read(v, config.nccl); }},
@@ -199,20 +254,6 @@ Config Config::from_environment(Backends backends) {
   const char* file = std::getenv("RANKWISE_CONFIG");
   return file == nullptr || *file == '\0' ? parse("{}", std::move(backends))
                                           : load(file, std::move(backends));
-}
-
-std::string detail::to_json(const Config& config) {
-  Json json{{"timeout", format_duration(config.timeout)},
-            {"seed", config.seed},
-            {"device", config.device}};
-  if (!config.backend.empty()) json["backend"] = config.backend;
-  if (config.world_size) json["world_size"] = *config.world_size;
-  if (config.rank) json["rank"] = *config.rank;
-  json["sim"]["cluster"] = {{"latency", format_duration(config.sim.cluster.latency)},
-                            {"bandwidth", config.sim.cluster.bandwidth}};
-  if (!config.tcp.address.empty()) json["tcp"]["address"] = config.tcp.address;
-  json["nccl"] = {{"exact", config.nccl.exact}, {"check", config.nccl.check}};
-  return json.dump(2);
 }
 
 }  // namespace rankwise

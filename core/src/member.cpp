@@ -30,6 +30,7 @@ std::vector<Operation> Member::numbered(std::vector<Operation> batch) {
   for (Operation& operation : batch) {
     if (operation.is_transfer()) {
       operation.channel = transfer_channel(*group_);
+      operation.number = ++transfers_[{operation.kind, operation.peer}];
     } else {
       operation.number = ++calls_;
       operation.batch_size = collectives;

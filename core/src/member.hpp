@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "calls.hpp"
@@ -40,6 +42,7 @@ class Member {
   std::shared_ptr<Rank> rank_;
   std::shared_ptr<const Group> group_;
   std::uint64_t calls_ = 0;
+  std::map<std::pair<CallKind, int>, std::uint64_t> transfers_;  // By direction and peer.
 };
 
 }  // namespace rankwise::detail

@@ -1,6 +1,6 @@
 #include "rankwise/primitive.hpp"
 
-#include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/stalls.hpp"
 
 namespace rankwise {
 

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "finite.hpp"
 #include "member.hpp"
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/posted.hpp"
@@ -14,6 +15,7 @@ Rank::Rank(std::unique_ptr<CommunicationPrimitive> primitive, const Config& conf
       rank_(rank),
       everyone_(std::move(everyone)),
       timeout_(config.timeout),
+      check_finite_(config.check_finite),
       simulated_(config.backend == "sim") {}
 
 ProcessGroup Rank::make_world() {
@@ -28,6 +30,10 @@ CommunicationPrimitive& Rank::primitive() const {
 
 Pending Rank::submit(std::vector<Operation> operations, bool blocking) {
   if (std::exception_ptr cause = primitive().failure()) return {.error = std::move(cause)};
+  if (const auto error = check_finite_ ? find_non_finite(operations) : std::nullopt) {
+    primitive_->abort(std::make_exception_ptr(*error));
+    return {.error = primitive_->failure()};
+  }
   auto request = std::make_shared<Request>(std::move(operations), blocking);
   primitive_->submit(request);
   return {.request = std::move(request)};
@@ -75,11 +81,18 @@ void Rank::poll(Pending& pending) {
 
 void Rank::abandon(Pending& pending) {
   if (!pending.request) return;
-  fail(fmt::format("an exception was thrown before the wait for {}", describe(*pending.request)));
+  give_up(
+      fmt::format("an exception was thrown before the wait for {}", describe(*pending.request)));
+  pending.request->abandon();
   wait(pending);
 }
 
 void Rank::fail(std::string_view reason) {
+  give_up(reason);
+  for (const auto& [id, pending] : unwaited_) pending->request->abandon();
+}
+
+void Rank::give_up(std::string_view reason) {
   if (!primitive_ || primitive_->failure()) return;
   gave_up_ = true;
   primitive_->abort(std::make_exception_ptr(

@@ -47,7 +47,6 @@ Signature signature_of(const Operation& operation) {
   const Group& group = *operation.group;
   const Tensor& tensor = operation.kind == CallKind::Scatter ? operation.out : operation.in;
   const bool uneven = !operation.send_rows.empty();
-  const std::string_view path = operation.site.file();
   return {.kind = operation.kind,
           .uneven = uneven,
           .meta = tensor.device() == Device::meta(),
@@ -61,7 +60,7 @@ Signature signature_of(const Operation& operation) {
           .name = tensor.name(),
           .rank = group.global_rank(group.rank),
           .group = group.name.substr(0, kMaxLabelBytes),
-          .file = std::string(path.substr(path.rfind('/') + 1, kMaxLabelBytes)),
+          .file = std::string(file_name(operation.site)),
           .line = operation.site.line()};
 }
 
@@ -80,6 +79,10 @@ std::optional<std::string_view> difference(const Signature& a, const Signature& 
   if (a.meta != b.meta) return "device";
   if (a.batch_size != b.batch_size) return "batch";
   return std::nullopt;
+}
+
+std::string_view file_name(const CallSite& site) {
+  return site.file().substr(site.file().rfind('/') + 1, kMaxLabelBytes);
 }
 
 std::string_view name_of(CallKind kind) {

@@ -1,6 +1,7 @@
 #include <array>
 
 #include "meeting.hpp"
+#include "rankwise/detail/access.hpp"
 #include "rankwise/detail/diagnosis.hpp"
 
 namespace rankwise::sim {
@@ -32,6 +33,23 @@ void check_agreement(const Meeting& meeting) {
   if (!calls.front().uneven || first.kind != CallKind::AllToAll) return;
   for (const Posted& sender : meeting) {
     for (const Posted& receiver : meeting) check_rows(*sender.call, *receiver.call);
+  }
+}
+
+void check_own_memory(const Meeting& meeting,
+                      const std::function<const Originals&(int rank)>& originals) {
+  detail::AccessIndex used;
+  for (const auto& [request, call] : meeting) {
+    const Originals& own = originals(call->group->global_rank(call->group->rank));
+    const auto found = own.find(request.get());
+    const Request& made = found == own.end() ? *request : *found->second;
+    const Operation& original = made.operations()[call - request->operations().data()];
+    const std::vector<detail::Access> accesses = detail::accesses_of({&original, 1});
+    for (const detail::Access& access : accesses) {
+      if (const Operation* other = used.conflict(access))
+        throw detail::sharing_error(*other, original);
+    }
+    for (const detail::Access& access : accesses) used.insert(access);
   }
 }
 

@@ -1,7 +1,5 @@
 #include "matcher.hpp"
 
-#include <set>
-
 namespace rankwise::sim {
 
 std::vector<Meeting> Matcher::post(Posted posted) {
@@ -49,36 +47,10 @@ std::vector<Meeting> Matcher::arrive(int rank) {
   return meetings;
 }
 
-std::vector<detail::Stall> Matcher::stalls() const {
-  std::vector<detail::Stall> stalls;
-  for (const auto& [route, queue] : transfers_) {
-    const Operation& call = *queue.front().call;
-    stalls.push_back({{detail::signature_of(call)}, {call.group->global_rank(call.peer)}});
-  }
-
-  std::set<GroupKey> seen;
-  for (const std::list<Posted>& queue : collectives_) {
-    if (queue.empty()) continue;
-    const Group& group = *queue.front().call->group;
-    if (!seen.insert(key_of(group)).second) continue;
-    detail::Stall& stall = stalls.emplace_back();
-    for (const int member : *group.members) {
-      const std::list<Posted>& theirs = collectives_[member];
-      if (!theirs.empty() && key_of(*theirs.front().call->group) == key_of(group)) {
-        stall.calls.push_back(detail::signature_of(*theirs.front().call));
-      } else {
-        stall.awaited.push_back(member);
-      }
-    }
-  }
-  return stalls;
-}
-
-std::vector<Posted> Matcher::drain() {
+std::vector<Posted> Matcher::calls() const {
   std::vector<Posted> all;
-  for (auto& [route, queue] : transfers_) all.insert(all.end(), queue.begin(), queue.end());
-  for (auto& queue : collectives_) all.insert(all.end(), queue.begin(), queue.end());
-  *this = Matcher(static_cast<int>(collectives_.size()));
+  for (const auto& [route, queue] : transfers_) all.insert(all.end(), queue.begin(), queue.end());
+  for (const auto& queue : collectives_) all.insert(all.end(), queue.begin(), queue.end());
   return all;
 }
 

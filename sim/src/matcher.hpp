@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "meeting.hpp"
-#include "rankwise/detail/diagnosis.hpp"
 
 namespace rankwise::sim {
 
@@ -21,11 +20,8 @@ class Matcher {
   /// Returns the meetings that this call completes.
   std::vector<Meeting> post(Posted posted);
 
-  /// The calls that could meet, if only their partners came.
-  std::vector<detail::Stall> stalls() const;
-
-  /// Removes all calls.
-  std::vector<Posted> drain();
+  /// Those that have not met. A rank's collectives stand in its own order.
+  std::vector<Posted> calls() const;
 
  private:
   using Route = std::tuple<std::uint64_t, int, int>;  // Channel, sender, receiver.

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <vector>
 
+#include "race_guard.hpp"
 #include "rankwise/config.hpp"
 #include "rankwise/detail/posted.hpp"
 
@@ -16,6 +18,10 @@ using Meeting = std::vector<Posted>;
 
 /// Throws a MismatchError unless the calls agree.
 void check_agreement(const Meeting& meeting);
+
+/// Throws a RaceError if a member writes memory that another uses.
+void check_own_memory(const Meeting& meeting,
+                      const std::function<const Originals&(int rank)>& originals);
 
 /// How long the meeting takes on the cluster.
 std::chrono::duration<double> cost(const Meeting& meeting, const Config::Cluster& cluster);

@@ -1,8 +1,7 @@
-#include "rankwise/detail/race_guard.hpp"
+#include "race_guard.hpp"
 
+#include <algorithm>
 #include <cstring>
-#include <list>
-#include <string_view>
 
 #include "rankwise/detail/access.hpp"
 #include "rankwise/detail/diagnosis.hpp"
@@ -13,14 +12,29 @@ namespace {
 
 using detail::Access;
 
-/// NaN in every float type. A bool has no spare value.
-void poison(const Tensor& tensor) {
-  const int integer = tensor.dtype() == DType::Bool ? 1 : 0xa5;
-  std::memset(tensor.data(), detail::is_float(tensor.dtype()) ? 0xff : integer, tensor.bytes());
+template <class Bits>
+void fill(const Tensor& tensor, Bits bits) {
+  auto* bytes = static_cast<std::byte*>(tensor.data());
+  for (std::int64_t i = 0; i < tensor.numel(); ++i)
+    std::memcpy(bytes + i * sizeof(bits), &bits, sizeof(bits));
 }
 
-std::size_t fingerprint(const Tensor& tensor) {
-  return std::hash<std::string_view>()({static_cast<const char*>(tensor.data()), tensor.bytes()});
+/// Floats get a signalling NaN. Arithmetic makes it quiet, so `x *= 2` shows as a write too.
+void poison(const Tensor& tensor, bool bool_poison) {
+  switch (tensor.dtype()) {
+    case DType::Bool:
+      return fill(tensor, bool_poison);
+    case DType::Float16:
+      return fill<std::uint16_t>(tensor, 0x7da5);
+    case DType::BFloat16:
+      return fill<std::uint16_t>(tensor, 0x7fa5);
+    case DType::Float32:
+      return fill<std::uint32_t>(tensor, 0x7fa5'a5a5);
+    case DType::Float64:
+      return fill<std::uint64_t>(tensor, 0x7ff5'a5a5'a5a5'a5a5);
+    default:
+      std::memset(tensor.data(), 0xa5, tensor.bytes());
+  }
 }
 
 std::vector<Operation> on_copies(std::vector<Operation> calls) {
@@ -38,12 +52,13 @@ struct Flight {
   std::shared_ptr<Request> request;
   std::shared_ptr<Request> copy;
   std::vector<Access> accesses;
-  std::vector<std::size_t> fingerprints;  // One for each access.
+  std::vector<std::uint64_t> fingerprints;  // One for each access.
 };
 
 class RaceGuard final : public CommunicationPrimitive {
  public:
-  explicit RaceGuard(std::unique_ptr<CommunicationPrimitive> rank) : rank_(std::move(rank)) {}
+  RaceGuard(std::unique_ptr<CommunicationPrimitive> rank, Originals& originals, bool bool_poison)
+      : rank_(std::move(rank)), originals_(originals), bool_poison_(bool_poison) {}
 
   void submit(std::shared_ptr<Request> request) override {
     if (!flights_.empty()) check_conflicts(*request);
@@ -53,52 +68,45 @@ class RaceGuard final : public CommunicationPrimitive {
                   .copy = std::make_shared<Request>(on_copies(request->operations()), false),
                   .accesses = detail::accesses_of(request->operations())};
     for (const Access& access : flight.accesses) {
-      if (access.writes) poison(access.tensor);
+      if (access.writes) poison(access.tensor, bool_poison_);
     }
     for (const Access& access : flight.accesses) {
-      flight.fingerprints.push_back(fingerprint(access.tensor));
+      flight.fingerprints.push_back(detail::fingerprint(access.tensor));
+      in_flight_.insert(access);
     }
-    rank_->submit(flights_.emplace_back(std::move(flight)).copy);
+    originals_.emplace(flight.copy.get(), request.get());
+    rank_->submit(flights_.emplace(request.get(), std::move(flight)).first->second.copy);
   }
 
   void wait(const Request& request, std::chrono::nanoseconds deadline) override {
-    const auto flight = find(request);
-    if (flight == flights_.end()) return rank_->wait(request, deadline);
-    rank_->wait(*flight->copy, deadline);
-    land(*flight);
-    flights_.erase(flight);
+    const auto found = flights_.find(&request);
+    if (found == flights_.end()) return rank_->wait(request, deadline);
+    const Flight& flight = found->second;
+    rank_->wait(*flight.copy, deadline);
+    land(flight);
+    for (const Access& access : flight.accesses) in_flight_.erase(access);
+    originals_.erase(flight.copy.get());
+    flights_.erase(found);
   }
 
   void poll(const Request& request, std::chrono::nanoseconds deadline) override {
-    const auto flight = find(request);
-    if (flight == flights_.end()) return;
-    rank_->poll(*flight->copy, deadline);
-    if (flight->copy->finished()) wait(request, deadline);
+    const auto found = flights_.find(&request);
+    if (found == flights_.end()) return;
+    rank_->poll(*found->second.copy, deadline);
+    if (found->second.copy->finished()) wait(request, deadline);
   }
 
-  void abort(std::exception_ptr cause) override {
-    if (!failure()) gave_up_ = true;
-    rank_->abort(std::move(cause));
-  }
-
+  void abort(std::exception_ptr cause) override { rank_->abort(std::move(cause)); }
   std::exception_ptr failure() const override { return rank_->failure(); }
   void close() override { rank_->close(); }
   std::chrono::nanoseconds now() const override { return rank_->now(); }
   void elapse(std::chrono::nanoseconds duration) override { rank_->elapse(duration); }
 
  private:
-  std::list<Flight>::iterator find(const Request& request) {
-    return std::ranges::find(flights_, &request, [](const Flight& f) { return f.request.get(); });
-  }
-
   void check_conflicts(const Request& request) {
     for (const Access& next : detail::accesses_of(request.operations())) {
-      for (const Flight& flight : flights_) {
-        const auto earlier = std::ranges::find_if(
-            flight.accesses, [&](const Access& access) { return detail::conflict(access, next); });
-        if (earlier == flight.accesses.end()) continue;
-        return rank_->abort(
-            std::make_exception_ptr(detail::overlap_error(*earlier->call, *next.call)));
+      if (const Operation* earlier = in_flight_.conflict(next)) {
+        return rank_->abort(std::make_exception_ptr(detail::overlap_error(*earlier, *next.call)));
       }
     }
   }
@@ -108,12 +116,11 @@ class RaceGuard final : public CommunicationPrimitive {
     std::exception_ptr error = flight.copy->error();
     for (std::size_t i = 0; i < flight.accesses.size() && !failure(); ++i) {
       const Access& access = flight.accesses[i];
-      if (fingerprint(access.tensor) == flight.fingerprints[i]) continue;
+      if (detail::fingerprint(access.tensor) == flight.fingerprints[i]) continue;
       rank_->abort(std::make_exception_ptr(detail::overwrite_error(*access.call)));
       error = failure();
     }
-    // An exception may have unwound the buffers' owners already.
-    const bool abandoned = failure() && (gave_up_ || std::uncaught_exceptions() > 0);
+    const bool abandoned = flight.request->abandoned();
     const std::vector<Operation>& calls = flight.request->operations();
     for (std::size_t i = 0; i < calls.size(); ++i) {
       if (!abandoned && detail::writes(calls[i])) {
@@ -124,15 +131,17 @@ class RaceGuard final : public CommunicationPrimitive {
   }
 
   std::unique_ptr<CommunicationPrimitive> rank_;
-  std::list<Flight> flights_;
-  bool gave_up_ = false;  // The rank itself ended the world.
+  Originals& originals_;
+  bool bool_poison_;
+  std::map<const Request*, Flight> flights_;
+  detail::AccessIndex in_flight_;
 };
 
 }  // namespace
 
 std::unique_ptr<CommunicationPrimitive> with_race_guard(
-    std::unique_ptr<CommunicationPrimitive> rank) {
-  return std::make_unique<RaceGuard>(std::move(rank));
+    std::unique_ptr<CommunicationPrimitive> rank, Originals& originals, bool bool_poison) {
+  return std::make_unique<RaceGuard>(std::move(rank), originals, bool_poison);
 }
 
 }  // namespace rankwise::sim

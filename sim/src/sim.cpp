@@ -1,7 +1,11 @@
 #include "rankwise/sim.hpp"
 
+#include <fmt/format.h>
+
 #include <set>
 
+#include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/unguarded_sim.hpp"
 #include "world.hpp"
 
 namespace rankwise::sim {
@@ -9,11 +13,12 @@ namespace {
 
 class SimulatedRank final : public CommunicationPrimitive {
  public:
-  SimulatedRank(std::shared_ptr<World> world, int rank)
-      : world_(std::move(world)), rank_(rank), seat_(world_->seat(rank)) {}
+  SimulatedRank(std::shared_ptr<World> world, int rank, Jitter jitter)
+      : world_(std::move(world)), rank_(rank), seat_(world_->seat(rank)), jitter_(jitter) {}
 
   void submit(std::shared_ptr<Request> request) override {
     if (detail::involves_others(*request)) note_activity();
+    if (!world_->in_callback()) meet_faults(*request);
     world_->submit(rank_, std::move(request));
   }
 
@@ -29,7 +34,7 @@ class SimulatedRank final : public CommunicationPrimitive {
   void wait(const Request& request, Time deadline) override {
     if (detail::involves_others(request)) note_activity();
     polled_.erase(&request);
-    park(Pause::Wait, request, deadline);
+    await(Pause::Wait, request, deadline);
   }
 
   // A test costs no time. But a rank that asks about the same request again, having done nothing in
@@ -38,7 +43,11 @@ class SimulatedRank final : public CommunicationPrimitive {
     const bool repeated = polled_.contains(&request);
     if (repeated) polled_.clear();
     polled_.insert(&request);
-    park(repeated ? Pause::Idle : Pause::Test, request, deadline);
+    if (repeated) {
+      await(Pause::Idle, request, deadline);
+    } else if (!request.finished()) {
+      sleep_until(seat_.clock);
+    }
   }
 
   Time now() const override { return seat_.clock; }
@@ -47,16 +56,46 @@ class SimulatedRank final : public CommunicationPrimitive {
     if (duration > kEndOfTime - seat_.clock) {
       throw UsageError("elapse: the virtual clock ends at 100 years");
     }
-    if (duration > Time::zero()) note_activity();
-    seat_.clock += duration;
+    if (duration == Time::zero()) return;
+    note_activity();
+    const Time end = failure() ? seat_.clock + duration
+                               : seat_.faults.compute_end(seat_.clock, jitter_(duration));
+    if (failure() || end < seat_.faults.crash_time()) {
+      seat_.clock = end;
+      return;
+    }
+    // It crashes on the way, or freezes for ever, so the code after this must not run.
+    sleep_until(seat_.faults.crash_time());
+    std::rethrow_exception(failure());
   }
 
  private:
-  void park(Pause why, const Request& request, Time deadline) {
+  void meet_faults(const Request& request) {
+    for (const Operation& call : request.operations()) {
+      if (!seat_.faults.note_call(call, seat_.clock)) continue;
+      seat_.cause = std::make_exception_ptr(
+          crash_error(rank_, fmt::format("its call {}, {}", seat_.faults.calls(),
+                                         detail::describe(detail::signature_of(call)))));
+      return world_->park(rank_, Pause::Crash);
+    }
+    sit_out_stall();
+  }
+
+  void await(Pause why, const Request& request, Time deadline) {
     if (request.finished()) return;
     seat_.awaited = &request;
-    seat_.deadline = std::max(deadline, seat_.clock);
+    seat_.deadline = seat_.faults.thaw(std::max(deadline, seat_.clock));
     world_->park(rank_, why);
+    sit_out_stall();
+  }
+
+  void sit_out_stall() {
+    if (const Time thaw = seat_.faults.thaw(seat_.clock); thaw > seat_.clock) sleep_until(thaw);
+  }
+
+  void sleep_until(Time time) {
+    seat_.deadline = time;
+    world_->park(rank_, Pause::Sleep);
   }
 
   void note_activity() {
@@ -67,17 +106,32 @@ class SimulatedRank final : public CommunicationPrimitive {
   std::shared_ptr<World> world_;
   int rank_;
   Seat& seat_;
+  Jitter jitter_;
   std::set<const Request*> polled_;
 };
 
+Primitives ranks_of(const std::shared_ptr<World>& world, const Config& config) {
+  Primitives ranks;
+  for (int rank = 0; rank < config.world_size.value_or(1); ++rank) {
+    ranks.push_back(
+        std::make_unique<SimulatedRank>(world, rank, Jitter(config.sim.jitter, config.seed, rank)));
+  }
+  return ranks;
+}
+
 }  // namespace
 
+Primitives connect_unguarded(const Config& config) {
+  return ranks_of(std::make_shared<World>(config), config);
+}
+
 Primitives connect(const Config& config) {
-  const int size = config.world_size.value_or(1);
-  const auto world = std::make_shared<World>(size, config.sim.cluster);
-  Primitives ranks;
-  for (int rank = 0; rank < size; ++rank) {
-    ranks.push_back(std::make_unique<SimulatedRank>(world, rank));
+  const auto world = std::make_shared<World>(config);
+  Primitives ranks = ranks_of(world, config);
+  // A bool has no spare value, so an early read of one is caught by trying both.
+  const bool bool_poison = config.seed % 2 == 0;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    ranks[rank] = with_race_guard(std::move(ranks[rank]), world->seat(rank).originals, bool_poison);
   }
   return ranks;
 }

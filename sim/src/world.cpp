@@ -1,18 +1,38 @@
+// The scheduler: how ranks park and wake, and how events are played.
+
 #include "world.hpp"
 
 #include <algorithm>
 #include <numeric>
 
+#include "rankwise/detail/units.hpp"
+
 namespace rankwise::sim {
-namespace {
 
-constexpr int kMaxVainPolls = 10'000;
-
-}  // namespace
-
-World::World(int size, Config::Cluster cluster)
-    : cluster_(cluster), seats_(size), running_(size), matcher_(size), ready_(size) {
+World::World(const Config& config)
+    : config_(config.sim),
+      jitter_(config.sim.jitter, config.seed, /*stream=*/-1),
+      seats_(config.world_size.value_or(1)),
+      running_(seats_.size()),
+      matcher_(static_cast<int>(seats_.size())),
+      ready_(seats_.size()) {
   std::iota(ready_.begin(), ready_.end(), 0);
+  for (const Fault& fault : config_.faults) seats_.at(fault.rank).faults.add(fault);
+  for (const int rank : ready_) {
+    const Time time = seats_[rank].faults.crash_time();
+    if (time == kNever) continue;
+    const PeerError lost = crash_error(rank, detail::format_duration(time));
+    events_.emplace(crash_key(rank), Failure{std::make_exception_ptr(lost), /*crash=*/true});
+    ++crashes_ahead_;
+  }
+  if (seats_.size() == 1) return;  // Nobody waits for the only rank.
+  watchdog_.emplace(
+      config_.stuck_after,
+      [this] {
+        const std::scoped_lock lock(mutex_);
+        return wakes_ + seats_.size() - running_;
+      },
+      [this](std::chrono::nanoseconds waited) { name_running_ranks(waited); });
 }
 
 void World::submit(int rank, std::shared_ptr<Request> request) {
@@ -26,23 +46,24 @@ void World::submit(int rank, std::shared_ptr<Request> request) {
 }
 
 void World::park(int rank, Pause why) {
+  if (failure_ && why != Pause::Finish) return;
+  seats_[rank].running = false;
   if (failure_) return;
   seats_[rank].pause = why;
   if (--running_ == 0) {
-    // A copy: once the last of them is woken, another thread may be the scheduler.
-    const std::vector<int> woken = schedule();
-    running_ = woken.size();
-    for (const int other : woken) seats_[other].turn.release();
+    // The list is a copy: once the last of them is woken, another thread may be the scheduler.
+    for (const int other : schedule()) seats_[other].turn.release();
   }
   seats_[rank].turn.acquire();
 }
 
 std::vector<int> World::schedule() {
+  const std::scoped_lock lock(mutex_);
   scheduling_ = true;
   for (const int rank : std::exchange(ready_, {})) admit(rank);
   try {
     while (ready_.empty()) {
-      if (events_.empty()) {
+      if (events_.size() == crashes_ahead_) {
         handle_standstill();
       } else {
         play_next_instant();
@@ -52,6 +73,8 @@ std::vector<int> World::schedule() {
     fail(std::current_exception());
   }
   scheduling_ = false;
+  wakes_ += ready_.size();
+  running_ = ready_.size();
   return ready_;
 }
 
@@ -60,60 +83,96 @@ void World::admit(int rank) {
   Seat& seat = seats_[rank];
   for (const auto& [time, request] : seat.outbox) add_calls(time, rank, request);
   seat.outbox.clear();
-  if (seat.pause == Pause::Wait || seat.pause == Pause::Idle)
-    deadlines_.emplace(seat.deadline, rank);
-  if (seat.pause == Pause::Test) add_event(seat.clock, rank, Wake());
-  if (seat.pause == Pause::Idle) idle_.insert(rank);
-  if (seat.pause == Pause::Abort) add_event(seat.clock, rank, seat.cause);
-  if (seat.pause == Pause::Finish) finished_.push_back(rank);
+  switch (seat.pause) {
+    case Pause::Idle:
+      idle_.insert(rank);
+      [[fallthrough]];
+    case Pause::Wait:
+      deadlines_.emplace(seat.deadline, rank);
+      return;
+    case Pause::Sleep:
+      return add_event(seat.deadline, rank, Wake());
+    case Pause::Abort:
+    case Pause::Crash:
+      return add_event(seat.clock, rank, Failure{seat.cause, seat.pause == Pause::Crash});
+    case Pause::Finish:
+      crashes_ahead_ -= events_.erase(crash_key(rank));
+      return finished_.push_back(rank);
+    case Pause::None:
+      return;
+  }
 }
 
 void World::add_event(Time time, int rank, Event event) {
-  events_.emplace(EventKey(time, rank, events_added_++), std::move(event));
+  events_.emplace(EventKey(time, rank, ++events_added_), std::move(event));
 }
 
 void World::add_calls(Time time, int rank, const std::shared_ptr<Request>& request) {
   for (const Operation& call : request->operations()) add_event(time, rank, Posted{request, &call});
 }
 
+// Before all else that the rank does at that time.
+World::EventKey World::crash_key(int rank) const {
+  return {seats_[rank].faults.crash_time(), rank, 0};
+}
+
 void World::play_next_instant() {
   const Time next = std::get<Time>(events_.begin()->first);
-  if (!deadlines_.empty() && deadlines_.begin()->first < next) {
-    if (wake_pollers()) return;
-    const auto [deadline, rank] = *deadlines_.begin();
-    now_ = deadline;
-    throw detail::timeout_error(*seats_[rank].awaited, matcher_.stalls());
-  }
   if (next > now_) {
+    if (!may_advance_to(next)) return;
     now_ = next;
     while (!idle_.empty()) make_ready(*idle_.begin());
   }
-  while (!events_.empty() && std::get<Time>(events_.begin()->first) == now_) {
-    if (const auto* meeting = std::get_if<Meeting>(&events_.begin()->second)) move_data(*meeting);
-    auto node = events_.extract(events_.begin());
-    play(std::get<int>(node.key()), node.mapped());
-  }
+  while (!events_.empty() && std::get<Time>(events_.begin()->first) == now_) play_first_event();
 }
 
 // Whatever throws here, every unfinished call is still in the matcher or among the events, where
 // fail() finds it.
-void World::play(int rank, Event& event) {
-  if (auto* posted = std::get_if<Posted>(&event)) {
-    const std::vector<Meeting> meetings = matcher_.post(std::move(*posted));
-    for (const Meeting& meeting : meetings) {
-      const auto seconds =
-          std::min<std::chrono::duration<double>>(cost(meeting, cluster_), kEndOfTime);
-      add_event(std::min(now_ + std::chrono::round<Time>(seconds), kEndOfTime),
-                meeting.front().rank(), meeting);
+void World::play_first_event() {
+  const int rank = std::get<int>(events_.begin()->first);
+  const auto* passage = std::get_if<Passage>(&events_.begin()->second);
+  // A fault that began meanwhile may have put off the meeting's end.
+  const Time end = passage != nullptr ? end_of(*passage) : now_;
+  if (passage != nullptr && end == now_) move_data(passage->meeting);
+
+  Event event = std::move(events_.extract(events_.begin()).mapped());
+  if (end > now_) {
+    add_event(end, rank, std::move(event));
+  } else if (auto* posted = std::get_if<Posted>(&event)) {
+    post(std::move(*posted));
+  } else if (const auto* ended = std::get_if<Passage>(&event)) {
+    for (const Posted& member : ended->meeting) {
+      seats_[member.rank()].faults.corrupt(*member.call, ended->meeting);
     }
-    for (const Meeting& meeting : meetings) check_agreement(meeting);
-  } else if (auto* meeting = std::get_if<Meeting>(&event)) {
-    for (const Posted& member : *meeting) complete(member);
-  } else if (auto* cause = std::get_if<std::exception_ptr>(&event)) {
-    std::rethrow_exception(*cause);
+    for (const Posted& member : ended->meeting) complete(member);
+  } else if (const auto* failure = std::get_if<Failure>(&event)) {
+    if (failure->crash && config_.on_crash) config_.on_crash(rank);
+    std::rethrow_exception(failure->cause);
   } else {
     make_ready(rank);
   }
+}
+
+void World::post(Posted posted) {
+  seats_[posted.rank()].last_call = detail::signature_of(*posted.call);
+  const std::vector<Meeting> meetings = matcher_.post(std::move(posted));
+  for (const Meeting& meeting : meetings) {
+    Passage passage{meeting, now_, jitter_(cost(meeting, config_.cluster))};
+    const Time end = end_of(passage);
+    add_event(end, meeting.front().rank(), std::move(passage));
+  }
+  for (const Meeting& meeting : meetings) {
+    check_agreement(meeting);
+    check_own_memory(meeting, [&](int rank) -> const Originals& { return seats_[rank].originals; });
+  }
+}
+
+Time World::end_of(const Passage& passage) const {
+  std::vector<Slowdown> slowdowns;
+  for (const Posted& member : passage.meeting) {
+    seats_[member.rank()].faults.add_slowdowns(passage.meeting, slowdowns);
+  }
+  return std::max(now_, finish_time(passage.start, passage.work, slowdowns));
 }
 
 void World::complete(const Posted& posted) {
@@ -122,29 +181,12 @@ void World::complete(const Posted& posted) {
   if (seat.pause == Pause::Wait && seat.awaited->finished()) make_ready(posted.rank());
 }
 
-// No event is left.
-void World::handle_standstill() {
-  if (finished_.size() == seats_.size()) {
-    for (const int rank : finished_) make_ready(rank);
-  } else if (!wake_pollers()) {
-    throw detail::deadlock_error(matcher_.stalls(), finished_);
-  }
-}
-
-// Before a deadlock or a timeout is declared, ranks that poll get the chance to give up and do
-// something else.
-bool World::wake_pollers() {
-  for (const int rank : std::set(idle_)) {
-    if (++seats_[rank].vain_polls < kMaxVainPolls) make_ready(rank);
-  }
-  return !ready_.empty();
-}
-
 void World::make_ready(int rank) {
   Seat& seat = seats_[rank];
   if (seat.pause == Pause::None) return;
   deadlines_.erase({seat.deadline, rank});
   idle_.erase(rank);
+  seat.running = seat.pause != Pause::Finish;
   seat.pause = Pause::None;
   seat.clock = std::max(seat.clock, now_);
   ready_.push_back(rank);
@@ -152,11 +194,12 @@ void World::make_ready(int rank) {
 
 void World::fail(std::exception_ptr cause) {
   failure_ = std::move(cause);
-  std::vector<Posted> calls = matcher_.drain();
+  std::vector<Posted> calls = matcher_.calls();
+  matcher_ = Matcher(0);
   for (const auto& [key, event] : std::exchange(events_, {})) {
     if (const auto* posted = std::get_if<Posted>(&event)) calls.push_back(*posted);
-    if (const auto* meeting = std::get_if<Meeting>(&event)) {
-      calls.insert(calls.end(), meeting->begin(), meeting->end());
+    if (const auto* passage = std::get_if<Passage>(&event)) {
+      calls.insert(calls.end(), passage->meeting.begin(), passage->meeting.end());
     }
   }
   for (const Posted& posted : calls) posted.request->complete(failure_);

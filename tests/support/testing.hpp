@@ -1,6 +1,6 @@
 #pragma once
 
-// What every test file includes. Within ranks, use CHECK: REQUIRE works on the main thread only.
+// What every test file includes.
 
 #include <doctest/doctest.h>
 
@@ -44,6 +44,18 @@ template <class T>
 Tensor tensor(std::initializer_list<T> values) {
   return Tensor::from(std::vector<T>(values));
 }
+
+/// A simulated world with 1 ms of latency, and 1 ms for each 1000 bytes.
+inline Config slow_cluster(int size) {
+  Config config = world_of("sim", size);
+  config.sim.cluster = {.latency = 1ms, .bandwidth = 1e6};
+  return config;
+}
+
+inline Tensor kilobytes(std::int64_t count) { return Tensor::zeros({250 * count}); }
+
+/// For messages that do not change with the test's own lines.
+inline CallSite at(int line) { return {"src/job.cpp", line}; }
 
 }  // namespace rankwise::test
 

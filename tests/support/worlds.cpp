@@ -2,7 +2,7 @@
 
 #include <rankwise/primitive.hpp>
 
-#include "rankwise/sim.hpp"
+#include "rankwise/detail/unguarded_sim.hpp"
 
 namespace rankwise::test {
 namespace {
@@ -13,7 +13,7 @@ std::string& chosen_backend() {
 }
 
 Primitives connect_sim_transfers(const Config& config) {
-  Primitives ranks = sim::connect(config);
+  Primitives ranks = sim::connect_unguarded(config);
   for (auto& rank : ranks) rank = with_collectives(std::move(rank));
   return ranks;
 }

@@ -29,10 +29,15 @@ TEST_CASE("every key is read, and survives printing") {
   const Config first = Config::parse(R"({
     "backend": "tcp",  // A comment.
     "world_size": 8, "rank": 3, "timeout": "1.5 min", "seed": 18446744073709551615, "device": "cpu",
-    "sim": {"cluster": {"latency": "1500ns", "bandwidth": "25Gb/s"}},
+    "check_finite": true,
+    "sim": {"cluster": {"latency": "1500ns", "bandwidth": "25Gb/s"}, "jitter": 0.1, "stuck_after": 2,
+            "faults": [{"kind": "flip_bit", "rank": 9, "at_call": 5, "bit": 30},
+                       {"kind": "slow_link", "rank": 0, "peer": 1, "at_time": "1ms",
+                        "duration": 3, "factor": 2.5}]},
     "tcp": {"address": "[::1]:29500"}, "nccl": {"exact": true, "check": false}
   })");
-  for (const Config& config : {first, Config::parse(detail::to_json(first))}) {
+  for (const Config& config :
+       {first, Config::parse(first.to_json()), Config::parse(detail::brief_json(first))}) {
     CHECK(config.backend == "tcp");
     CHECK(config.world_size == 8);
     CHECK(config.rank == 3);
@@ -42,6 +47,16 @@ TEST_CASE("every key is read, and survives printing") {
     CHECK((config.nccl.exact && !config.nccl.check));
     CHECK(config.sim.cluster.latency == 1500ns);
     CHECK(config.sim.cluster.bandwidth == 3.125e9);
+    CHECK(config.check_finite);
+    CHECK(config.sim.jitter == 0.1);
+    CHECK(config.sim.stuck_after == 2s);
+    CHECK(config.sim.faults ==
+          std::vector<Fault>{{.kind = Fault::Kind::FlipBit, .rank = 9, .at_call = 5, .bit = 30},
+                             {.kind = Fault::Kind::SlowLink,
+                              .at_time = 1ms,
+                              .duration = 3s,
+                              .peer = 1,
+                              .factor = 2.5}});
     CHECK(detail::parse_address(config.tcp.address, "").host == "::1");
   }
   CHECK(Config::parse(R"({"timeout": 0.25})").timeout == 250ms);
@@ -80,6 +95,30 @@ TEST_CASE("an error names the key, the value and what fits") {
   CHECK_FAILS(ConfigError, "no/such.json: cannot read it: No such file",
               Config::load("no/such.json"));
   CHECK_FAILS(ConfigError, ".: cannot read it: Is a directory", Config::load("."));
+}
+
+TEST_CASE("a fault that makes no sense is refused") {
+  const std::map<std::string, std::string> cases{
+      {R"(3)", R"("sim.faults[1]" is 3, but must be an object)"},
+      {R"({"rank": 0})", R"(with the key "kind")"},
+      {R"({"kind": "crash"})", R"(with the key "rank")"},
+      {R"({"kind": "kill", "rank": 0})", "one of crash, stall, slow_rank"},
+      {R"({"kind": "crash", "rank": 4})", R"("sim.faults[1].rank" is 4, but must be from 0 to 3)"},
+      {R"({"kind": "crash", "rank": 0, "at_call": 0})", "from 1 to"},
+      {R"({"kind": "crash", "rank": 0, "at_time": -1})", "from 0 to 10000h"},
+      {R"({"kind": "crash", "rank": 0, "at_call": 1, "at_time": 1})", "keep one"},
+      {R"({"kind": "crash", "rank": 0, "duration": 1})", R"("duration", which a crash does not)"},
+      {R"({"kind": "stall", "rank": 0, "factor": 2})", R"("factor", which a stall does not)"},
+      {R"({"kind": "slow_rank", "rank": 0})", R"(needs a "factor")"},
+      {R"({"kind": "slow_rank", "rank": 0, "factor": 0.5})", "from 1 to"},
+      {R"({"kind": "cut_link", "rank": 1, "peer": 1})", "another rank"}};
+  for (const auto& entry : cases) {
+    const std::string faults = R"([{"kind": "stall", "rank": 0}, )" + entry.first + "]";
+    CHECK_FAILS(ConfigError, entry.second,
+                simulate(Config::parse(R"({"world_size": 4, "sim": {"faults": )" + faults + "}}"),
+                         [](ProcessGroup&) {}));
+  }
+  CHECK_FAILS(ConfigError, "must be a list", Config::parse(R"({"sim": {"faults": {}}})"));
 }
 
 TEST_CASE("a config from code is checked too") {

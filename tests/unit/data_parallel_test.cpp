@@ -178,6 +178,28 @@ TEST_CASE("mistakes name the parameter") {
   });
 }
 
+TEST_CASE("a member that runs out of batches joins the steps of the others") {
+  const auto weights = simulate(2, [](ProcessGroup& world) {
+    const Parameters model{parameter("w", {})};
+    DataParallel replicas(world, model);
+    train::Sgd optimizer(model, {.learning_rate = 1});
+    int left = 5 + world.rank();
+    const auto backward = [&](int) {
+      if (left == 0) return 0;
+      model[0].gradient.values<float>()[0] = --left == 0 && world.rank() == 1 ? 4 : 1;
+      return 1;
+    };
+    float last_gradient = 0;
+    while (replicas.compute_gradients(backward) > 0) {
+      last_gradient = first(model[0].gradient);
+      optimizer.step();
+    }
+    CHECK(last_gradient == 4);
+    return first(model[0].value);
+  });
+  CHECK(weights == std::vector{-9.0F, -9.0F});
+}
+
 TEST_SUITE_END();
 
 }  // namespace

@@ -1,143 +1,113 @@
-// Random correct programs give the same bits on every backend. A failure is shrunk, and printed
-// with its seed; RC_PARAMS="seed=7 max_success=1000" explores others.
+// Random programs: correct ones give the same bits on every backend and under any timing, and one
+// planted mistake always shows. A failure is shrunk, and printed with its seed;
+// RC_PARAMS="seed=7 max_success=1000" explores others.
 
 #include <rapidcheck.h>
 
 #include <cstdlib>
-#include <numeric>
-#include <random>
 
-#include "testing.hpp"
+#include "player.hpp"
 
 namespace rankwise::test {
 namespace {
 
 TEST_SUITE_BEGIN("property");
 
-/// A program is a list of seeds. Each gives one step, the same on every rank.
-using Program = std::vector<std::uint32_t>;
+using Outputs = std::vector<std::vector<Tensor>>;
 
-/// One rank's run of a program.
-class Player {
- public:
-  explicit Player(const ProcessGroup& world) : world_(world), groups_{world} {}
+template <class Property>
+bool holds(Property property) {
+  setenv("RC_PARAMS", "seed=1 max_success=100 max_size=30", /*replace=*/0);
+  return rc::check(property);
+}
 
-  std::vector<Tensor> play(const Program& program) {
-    for (const std::uint32_t seed : program) step(seed);
-    for (CommHandle& handle : in_flight_) handle.wait();
-    return outputs_;
-  }
+int between(int least, int most) {
+  return *rc::gen::resize(100, rc::gen::inRange(least, most + 1));
+}
 
- private:
-  int draw(int below) { return static_cast<int>(random_() % below); }
+Program any_program() {
+  return *rc::gen::container<Program>(rc::gen::resize(100, rc::gen::arbitrary<std::uint32_t>()));
+}
 
-  Tensor input(std::int64_t rows) {
-    return sample(dtype_, {rows, width_}, random_() + world_.rank());
-  }
-  Tensor output(std::int64_t rows) { return outputs_.emplace_back(input(rows)); }
+/// Jitter, and faults that only delay.
+Config any_timing(int size) {
+  using enum Fault::Kind;
+  Config config = world_of("sim", size);
+  config.seed = between(0, 1000);
+  config.sim.jitter = between(0, 10);
+  config.sim.faults = {
+      {.kind = Stall, .rank = between(0, size - 1), .at_call = between(1, 20), .duration = 1ms},
+      {.kind = CutLink,
+       .rank = between(0, size - 1),
+       .at_time = 1us * between(0, 300),
+       .duration = 2ms},
+      {.kind = SlowLink, .rank = between(0, size - 1), .factor = between(1, 50)}};
+  return config;
+}
 
-  void step(std::uint32_t seed) {
-    random_.seed(seed);
-    const ProcessGroup group = groups_[draw(static_cast<int>(groups_.size()))];
-    if (draw(8) == 0) {
-      std::mt19937 own(seed + world_.rank());
-      const int color = static_cast<int>(own() % 2);
-      groups_.push_back(group.split(color, static_cast<int>(own() % 3)).value());
-      return;
-    }
-    if (draw(3) == 0) return add_call(group, group);
-    Batch batch(group);
-    for (int calls = 1 + draw(3); calls > 0; --calls) add_call(group, batch);
-    in_flight_.push_back(batch.submit());
-    // Each rank waits for its calls at other times.
-    CommHandle& chosen = in_flight_[(random_() + world_.rank()) % in_flight_.size()];
-    (seed + world_.rank()) % 3 == 0 ? chosen.wait() : void(chosen.test());
-  }
-
-  /// To a Batch; or to the group itself, as a blocking call.
-  template <class Target>
-  void add_call(const ProcessGroup& group, Target& target) {
-    const int n = group.size();
-    const int me = group.rank();
-    dtype_ = all_dtypes()[draw(12)];
-    ReduceOp op = ReduceOp::Avg;
-    do {
-      op = all_ops()[draw(10)];
-    } while (!is_defined(op, dtype_));
-    width_ = draw(6) == 0 ? 3000 + draw(9000) : draw(5);
-    const std::int64_t rows = draw(7);
-    const int root = draw(n);
-    const int twist = draw(100);
-    const auto between = [&](int from, int to) { return (from * 5 + to * 3 + twist) % 4; };
-    Rows uneven;
-    Rows send_rows;
-    Rows recv_rows;
-    for (int other = 0; other < n; ++other) {
-      uneven.push_back(between(other, 0));
-      send_rows.push_back(between(me, other));
-      recv_rows.push_back(between(other, me));
-    }
-    const auto total = [](const Rows& counts) { return std::reduce(counts.begin(), counts.end()); };
-
-    const std::array<std::function<void()>, 15> calls{
-        [&] { target.allreduce(output(rows), op); },
-        [&] { target.reduce(output(rows), op, root); },
-        [&] { target.broadcast(output(rows), root); },
-        [&] { target.allgather(input(rows), output(n * rows)); },
-        [&] { target.allgather(input(uneven[me]), output(total(uneven)), uneven); },
-        [&] { target.reduce_scatter(input(n * rows), output(rows), op); },
-        [&] { target.reduce_scatter(input(total(uneven)), output(uneven[me]), uneven, op); },
-        [&] { target.gather(input(rows), output(n * rows), root); },
-        [&] { target.scatter(input(n * rows), output(rows), root); },
-        [&] { target.alltoall(input(n * rows), output(n * rows)); },
-        [&] {
-          target.alltoall(input(total(send_rows)), output(total(recv_rows)), send_rows, recv_rows);
-        },
-        [&] { target.barrier(); },
-        [&] {
-          const Tensor whole = output(n * rows);
-          target.reduce_scatter(whole, whole.slice(me * rows, (me + 1) * rows), op);
-        },
-        [&] {
-          const Tensor whole = output(n * rows);
-          target.alltoall(whole, whole);
-        },
-        [&] {
-          if (root == 0) return;
-          in_flight_.push_back(group.isend(input(rows), (me + root) % n));
-          target.recv(output(rows), (me + n - root) % n);
-        }};
-    calls.at(draw(calls.size()))();
-  }
-
-  ProcessGroup world_;
-  std::vector<ProcessGroup> groups_;
-  std::mt19937 random_;
-  DType dtype_ = DType::Float32;
-  int width_ = 0;
-  std::vector<Tensor> outputs_;
-  std::vector<CommHandle> in_flight_;
-};
-
-std::vector<std::vector<Tensor>> outputs_on(const std::string& backend, int size,
-                                            const Program& program) {
-  std::vector<std::vector<Tensor>> outputs(size);
-  run(world_of(backend, size),
-      [&](ProcessGroup& world) { outputs[world.rank()] = Player(world).play(program); });
+Outputs outputs_of(const Config& config, const Program& program) {
+  Outputs outputs(config.world_size.value());
+  run(config, [&](ProcessGroup& world) { outputs[world.rank()] = Player(world).play(program); });
   return outputs;
 }
 
-TEST_CASE("random programs give the simulator's bits on every backend") {
-  setenv("RC_PARAMS", "seed=1 max_success=100 max_size=30", /*replace=*/0);
-  CHECK(rc::check([] {
-    const int size = *rc::gen::resize(100, rc::gen::inRange(1, 9));
-    const auto program =
-        *rc::gen::container<Program>(rc::gen::resize(100, rc::gen::arbitrary<std::uint32_t>()));
-    const auto expected = outputs_on("sim", size, program);
-    for (const char* backend : {"tcp", "sim-transfers"}) {
-      const auto outputs = outputs_on(backend, size, program);
+TEST_CASE("correct programs give the simulator's bits on every backend, and under any timing") {
+  CHECK(holds([] {
+    const int size = between(1, 8);
+    const Program program = any_program();
+    const Outputs expected = outputs_of(world_of("sim", size), program);
+    for (const Config& config :
+         {world_of("tcp", size), world_of("sim-transfers", size), any_timing(size)}) {
+      const Outputs outputs = outputs_of(config, program);
       for (int rank = 0; rank < size; ++rank) {
         RC_ASSERT(std::ranges::equal(outputs[rank], expected[rank], same_bits));
+      }
+    }
+  }));
+}
+
+// A timeout first searches for a deadlock, so this searches at any moment of a run.
+TEST_CASE("a correct program is at no moment taken for a deadlock") {
+  CHECK(holds([] {
+    Config config = any_timing(between(2, 8));
+    config.timeout = 1us * between(1, 1000);
+    try {
+      outputs_of(config, any_program());
+    } catch (const Error& error) {
+      RC_ASSERT(std::string(error.what()).starts_with("timeout: "));
+    }
+  }));
+}
+
+bool is_expected(Mistake mistake, int culprit, const Error& error) {
+  const std::string text = error.what();
+  const bool blames = std::ranges::count(error.ranks(), culprit) == 1;
+  if (text.find("player.hpp:") == std::string::npos) return false;
+  if (mistake == Mistake::Overwrite) return blames && text.starts_with("race: ");
+  if (mistake == Mistake::Shape || mistake == Mistake::Dtype)
+    return blames && text.starts_with("mismatch: ");
+  return text.starts_with("mismatch: ") || text.starts_with("deadlock: ");
+}
+
+TEST_CASE("the same programs with one planted mistake always raise") {
+  CHECK(holds([] {
+    const int size = between(2, 8);
+    const Config config = any_timing(size);
+    const Program program = *rc::gen::nonEmpty(rc::gen::exec(any_program));
+    const int culprit = between(0, size - 1);
+    const int from = between(0, static_cast<int>(program.size()) - 1);
+    using enum Mistake;
+    for (const Mistake mistake : {Shape, Dtype, Skip, Repeat, Return, Overwrite}) {
+      std::optional<Player> erring;
+      try {
+        simulate(config, [&](ProcessGroup& world) {
+          if (world.rank() != culprit) return void(Player(world).play(program));
+          erring.emplace(world).play(program, mistake, from);
+        });
+        RC_ASSERT(!erring->made_mistake());
+      } catch (const Error& error) {
+        RC_LOG() << error.what();
+        RC_ASSERT(erring->made_mistake() && is_expected(mistake, culprit, error));
       }
     }
   }));

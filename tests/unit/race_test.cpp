@@ -78,6 +78,86 @@ TEST_CASE("two calls on one buffer, unless both only read it") {
   }
 }
 
+TEST_CASE("arithmetic on an output is a write, though it leaves a NaN") {
+  const auto scales = [](auto one) {
+    CHECK_FAILS(RaceError, "rank 0 wrote", simulate(2, [&](ProcessGroup& world) {
+                  using T = decltype(one);
+                  const Tensor data = Tensor::full({3}, one);
+                  const CommHandle handle = world.iallreduce(data);
+                  T& element = data.values<T>()[1];
+                  element = T(element * 0.5F);
+                }));
+  };
+  scales(1.0F);
+  scales(1.0);
+  scales(Float16(1));
+  scales(BFloat16(1));
+}
+
+TEST_CASE("a bool's poison follows the seed, so that exploring finds an early read") {
+  for (const bool result : {false, true}) {
+    CHECK_FAILS(Counterexample, "too early",
+                explore({.world_sizes = {2}}, [&](ProcessGroup& world) {
+                  const Tensor flag = Tensor::full({}, result);
+                  const CommHandle handle = world.iallreduce(flag, ReduceOp::Or);
+                  if (flag.values<bool>()[0] != result) throw Error("too early");
+                }));
+  }
+}
+
+TEST_CASE("a conflict is found among many calls in flight, and ends with the wait") {
+  for (const bool waits : {false, true}) {
+    const auto rank_main = [&](ProcessGroup& world) {
+      const Tensor data = Tensor::zeros({600});
+      std::vector<CommHandle> handles;
+      handles.push_back(world.ibroadcast(data.slice(0, 300), 0, at(1)));
+      for (int i = 0; i < 300; ++i)
+        handles.push_back(world.iallreduce(data.slice(300 + i, 301 + i)));
+      for (int i = 0; i < 9; ++i) {
+        handles.push_back(
+            world.ibroadcast(world.rank() == 0 ? data.slice(i, i + 1) : tensor({0.0F}), 0));
+      }
+      if (waits) handles.front().wait();
+      world.allreduce(data.slice(299, 300));
+    };
+    if (waits) {
+      simulate(2, rank_main);
+    } else {
+      CHECK_FAILS(RaceError, "job.cpp:1  ", simulate(2, rank_main));
+    }
+  }
+}
+
+TEST_CASE("ranks that capture one tensor may read it, but not write it") {
+  const Tensor shared = tensor({1, 2});
+  simulate(3, [&](ProcessGroup& world) { CHECK(world.allgather(shared).numel() == 6); });
+  const Caught error = caught<RaceError>([&] {
+    simulate(3, [&](ProcessGroup& world) { world.allreduce(shared, ReduceOp::Sum, at(3)); });
+  });
+  CHECK(error.text == R"(race: ranks 0 and 1 pass the same memory to a call that writes it
+  ranks 0-1  allreduce #1 (sum)  int32[2]  job.cpp:3
+hint: ranks are threads here; let each make its own tensor, in place of capturing one)");
+  CHECK_FAILS(RaceError, "ranks 0 and 1 pass", simulate(2, [&](ProcessGroup& world) {
+                world.rank() == 0 ? world.isend(shared, 1).wait() : world.recv(shared, 0);
+              }));
+  CHECK(shared.to_vector<int>() == std::vector{1, 2});
+}
+
+TEST_CASE("a handle that outlives its buffer and its rank writes nothing back") {
+  std::vector<CommHandle> escaped(2);
+  const Tensor data = Tensor::zeros({2}, DType::Int32);
+  CHECK_THROWS_WITH(simulate(2,
+                             [&](ProcessGroup& world) {
+                               if (world.rank() == 0) throw std::logic_error("first");
+                               escaped[1] = world.irecv(data, 0);
+                               CHECK_THROWS_AS(world.barrier(), PeerError);
+                               data.values<int>()[0] = 7;  // As its next owner would.
+                               throw std::logic_error("second");
+                             }),
+                    "first");
+  CHECK(data.values<int>()[0] == 7);
+}
+
 TEST_CASE("calls in place, and writes beside a buffer, are no race") {
   simulate(2, [](ProcessGroup& world) {
     const int r = world.rank();

@@ -1,26 +1,21 @@
-// What only the simulator does: its clock, its deadlock reports, its determinism.
+// What only the simulator does: its clock, its threads, its determinism.
 
+#include <pthread.h>
+#include <unistd.h>
+
+#include <array>
+#include <latch>
 #include <memory>
 #include <random>
 #include <thread>
 
+#include "rankwise/detail/threads.hpp"
 #include "testing.hpp"
 
 namespace rankwise::test {
 namespace {
 
 TEST_SUITE_BEGIN("sim");
-
-/// 1 ms of latency, and 1 ms for each 1000 bytes.
-Config slow_cluster(int size) {
-  Config config = world_of("sim", size);
-  config.sim.cluster = {.latency = 1ms, .bandwidth = 1e6};
-  return config;
-}
-
-Tensor kilobytes(std::int64_t count) { return Tensor::zeros({250 * count}); }
-
-CallSite at(int line) { return {"src/job.cpp", line}; }
 
 TEST_CASE("simulate gives the ranks' results in order") {
   CHECK(simulate(3, [](ProcessGroup& world) { return world.rank() == 1; }) ==
@@ -92,29 +87,6 @@ TEST_CASE("meta tensors take time and no memory") {
   });
 }
 
-TEST_CASE("two blocking sends are a deadlock at any size") {
-  const Caught error = caught<DeadlockError>([] {
-    simulate(8, [](ProcessGroup& world) {
-      if (world.rank() < 2) world.send(Tensor::zeros({1}), 1 - world.rank(), at(41));
-      world.allreduce(Tensor::zeros({64}), ReduceOp::Sum, at(88));
-    });
-  });
-  CHECK(error.text == R"(deadlock: ranks 0-1 wait for each other
-  rank 0     send to 1           float32[1]   job.cpp:41  (waiting for rank 1)
-  rank 1     send to 0           float32[1]   job.cpp:41  (waiting for rank 0)
-  ranks 2-7  allreduce #1 (sum)  float32[64]  job.cpp:88  (waiting for ranks 0-1)
-hint: a send may block until its receive is posted; use isend, or receive first on one side)");
-  CHECK(error.ranks == std::vector{0, 1});
-}
-
-TEST_CASE("collectives of two groups in opposite orders are a deadlock, even as i-calls") {
-  CHECK_FAILS(DeadlockError, "barrier #1 in \"twin\"", simulate(2, [](ProcessGroup& world) {
-                const ProcessGroup twin = world.split(0, 0, "twin").value();
-                const CommHandle first = (world.rank() == 0 ? world : twin).ibarrier();
-                (world.rank() == 0 ? twin : world).barrier();
-              }));
-}
-
 TEST_CASE("polling for ever is a deadlock, but giving up is not") {
   const auto poll = [](int patience) {
     simulate(2, [&](ProcessGroup& world) {
@@ -166,29 +138,6 @@ TEST_CASE("a repeated test does not move the clock to a timeout") {
   });
 }
 
-TEST_CASE("a mismatch shows who holds what, and blames the minority") {
-  const Caught error = caught<MismatchError>([] {
-    simulate(4, [](ProcessGroup& world) {
-      world.barrier();
-      const bool odd = world.rank() == 0;
-      world.allreduce(Tensor::zeros({}).named(odd ? "loss" : "acc"), ReduceOp::Sum,
-                      at(odd ? 5 : 9));
-    });
-  });
-  CHECK(error.text == R"(mismatch: ranks disagree about the name of call #2 in group "world"
-  rank 0     allreduce #2 (sum)  float32[] "loss"  job.cpp:5
-  ranks 1-3  allreduce #2 (sum)  float32[] "acc"   job.cpp:9)");
-  CHECK(error.ranks == std::vector{0});
-}
-
-TEST_CASE("a report for many ranks fits a screen") {
-  const Caught error = caught<DeadlockError>([] {
-    simulate(200, [](ProcessGroup& world) { world.recv(Tensor(), (world.rank() + 1) % 200); });
-  });
-  CHECK(std::ranges::count(error.text, '\n') < 24);
-  CHECK(error.ranks.size() == 200);
-}
-
 TEST_CASE("the first error is the earliest in virtual time, then the lowest rank's") {
   for (int attempt = 0; attempt < 30; ++attempt) {
     const auto rank_main = [&](ProcessGroup& world) {
@@ -215,6 +164,85 @@ TEST_CASE("clocks and polls repeat exactly from run to run") {
   };
   const auto first = simulate(5, rank_main);
   for (int attempt = 0; attempt < 10; ++attempt) CHECK(simulate(5, rank_main) == first);
+}
+
+TEST_CASE("jitter follows the seed, and stays within its bound") {
+  const auto times = [](std::uint64_t seed) {
+    Config config = slow_cluster(3);
+    config.seed = seed;
+    config.sim.jitter = 0.5;
+    return simulate(config, [](ProcessGroup& world) {
+      world.elapse(10ms);
+      const auto computed = world.now();
+      world.barrier();
+      CHECK((computed >= 10ms && computed <= 15ms));
+      CHECK((world.now() >= 12ms && world.now() <= 18ms));
+      return std::pair(computed, world.now());
+    });
+  };
+  CHECK(times(1) == times(1));
+  CHECK(times(1) != times(2));
+  CHECK(times(1) != times(1 + (std::uint64_t{1} << 32U)));
+  CHECK(times(1)[0] != times(1)[1]);
+}
+
+TEST_CASE("ranks run their own code at the same time, on threads with their names") {
+  std::latch all_running(3);
+  simulate(3, [&](ProcessGroup& world) {
+    world.barrier();
+    all_running.arrive_and_wait();
+    std::array<char, 16> name{};
+    pthread_getname_np(pthread_self(), name.data(), name.size());
+    CHECK(name.data() == "rank " + std::to_string(world.rank()));
+  });
+}
+
+TEST_CASE("a rank that stays in its own code is named on standard error, and may go on") {
+  std::array<int, 2> ends{};
+  REQUIRE(pipe(ends.data()) == 0);
+  const int original = dup(STDERR_FILENO);
+  dup2(ends[1], STDERR_FILENO);
+  Config config = world_of("sim", 3);
+  config.sim.stuck_after = 5ms;
+  config.timeout = 1ms;  // It runs on the virtual clock.
+  std::string heard;
+  simulate(config, [&](ProcessGroup& world) {
+    world.barrier(at(4));
+    // On a busy machine, it may hear of other ranks first.
+    const std::string_view own_line =
+        "\n  rank 1  silent since barrier #1  job.cpp:4\nhint: no error";
+    for (char c = 0; world.rank() == 1 && !heard.ends_with(own_line); heard += c) {
+      if (read(ends[0], &c, 1) != 1) break;
+    }
+    world.barrier();
+  });
+  dup2(original, STDERR_FILENO);
+  for (const int descriptor : {original, ends[0], ends[1]}) close(descriptor);
+  CHECK(heard.starts_with("rankwise: still waiting for rank"));
+  CHECK(heard.find("own code for over 5ms") != std::string::npos);
+}
+
+TEST_CASE("more ranks than the machine has threads are refused before any starts") {
+  const detail::ThreadLimit limit = detail::thread_limit();
+  CHECK(limit.threads <= 1 << 22);  // Linux has no more process ids.
+  CHECK_FAILS(BackendError, "raise " + limit.setting,
+              detail::require_threads(static_cast<int>(limit.threads)));
+  if (limit.threads > 1 << 20) return;
+  CHECK_FAILS(BackendError, "1048576 ranks need a thread each",
+              simulate(1 << 20, [](ProcessGroup&) { FAIL_CHECK("it ran"); }));
+}
+
+TEST_CASE("doctest counts a CHECK that fails within ranks" * doctest::expected_failures(2)) {
+  simulate(4, [](ProcessGroup& world) { CHECK(world.rank() < 2); });
+}
+
+TEST_CASE("a REQUIRE that fails ends its world and its test" * doctest::expected_failures(1)) {
+  simulate(4, [](ProcessGroup& world) {
+    REQUIRE(world.rank() != 2);
+    world.barrier();
+    FAIL_CHECK("a rank went on");
+  });
+  FAIL_CHECK("the test went on");
 }
 
 TEST_SUITE_END();

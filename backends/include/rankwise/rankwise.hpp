@@ -6,6 +6,8 @@
 #include "rankwise/batch.hpp"          // IWYU pragma: export
 #include "rankwise/config.hpp"         // IWYU pragma: export
 #include "rankwise/errors.hpp"         // IWYU pragma: export
+#include "rankwise/explore.hpp"        // IWYU pragma: export
 #include "rankwise/process_group.hpp"  // IWYU pragma: export
+#include "rankwise/require_same.hpp"   // IWYU pragma: export
 #include "rankwise/run.hpp"            // IWYU pragma: export
 #include "rankwise/tensor.hpp"         // IWYU pragma: export

@@ -24,10 +24,11 @@ constexpr ErrorType type(std::string_view name) {
           }};
 }
 
-constexpr std::array kTypes{
-    type<ConfigError>("config"),     type<UsageError>("usage"),     type<MismatchError>("mismatch"),
-    type<DeadlockError>("deadlock"), type<RaceError>("race"),       type<PeerError>("peer"),
-    type<TimeoutError>("timeout"),   type<BackendError>("backend"), type<Error>("error")};
+constexpr std::array kTypes{type<ConfigError>("config"),     type<UsageError>("usage"),
+                            type<MismatchError>("mismatch"), type<DeadlockError>("deadlock"),
+                            type<RaceError>("race"),         type<PeerError>("peer"),
+                            type<TimeoutError>("timeout"),   type<BackendError>("backend"),
+                            type<NumericError>("numeric"),   type<Error>("error")};
 
 nlohmann::json encode(const Error& error) {
   const auto* found =

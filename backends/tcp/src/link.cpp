@@ -3,7 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
+
+#include "rankwise/detail/stalls.hpp"
 
 namespace rankwise::tcp {
 namespace {
@@ -156,8 +157,9 @@ void Link::accepted(std::uint64_t offer) {
 // A call that needs a rank that has finished can never finish itself.
 void Link::check_goodbyes() const {
   const auto stuck = [](const detail::Signature& call, int finished) {
-    const std::array stalls{detail::Stall{{call}, {finished}}};
-    return detail::deadlock_error(stalls, std::array{finished});
+    const detail::OpenCall open{.call = call, .awaited = true, .held_by = std::vector{finished}};
+    return detail::find_deadlock({{call.rank, {.calls = {open}}}, {finished, {.finished = true}}})
+        .value();
   };
   if (heard_goodbye_ && !posted_.empty()) {
     throw stuck(detail::signature_of(*posted_.begin()->second.front().call), peer_);

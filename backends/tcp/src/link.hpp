@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "frame.hpp"
-#include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/posted.hpp"
 
 namespace rankwise::tcp {

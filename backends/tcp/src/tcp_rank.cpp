@@ -8,6 +8,7 @@
 
 #include "connection.hpp"
 #include "driver.hpp"
+#include "rankwise/detail/stalls.hpp"
 
 namespace rankwise::tcp {
 namespace {
@@ -53,7 +54,7 @@ class TcpRank final : public CommunicationPrimitive {
     Driver::Turn turn(driver_);
     const auto finished = [&] { return request.finished(); };
     if (!drive_until(finished, Clock::time_point(deadline))) {
-      halt(std::make_exception_ptr(detail::timeout_error(request, stalls())));
+      halt(std::make_exception_ptr(detail::timeout_error(request, report())));
       drive_until(finished);
     }
     if (unfinished_ > 0) turn.leave_work_behind();
@@ -177,20 +178,22 @@ class TcpRank final : public CommunicationPrimitive {
     }
   }
 
-  std::vector<detail::Stall> stalls() const {
-    std::map<const Operation*, detail::Stall> by_call;
+  /// This rank's own report. Each call is held up by the peers of its current round.
+  detail::Reports report() const {
+    std::map<const Operation*, std::vector<int>> peers;
     for (const auto& [peer, connection] : connections_) {
       for (const Transfer& transfer : connection.link().pending()) {
-        const Operation* call =
-            transfer.call->part_of != nullptr ? transfer.call->part_of : transfer.call;
-        by_call[call].calls = {detail::signature_of(*call)};
-        by_call[call].awaited.push_back(peer);
+        peers[transfer.call->part_of != nullptr ? transfer.call->part_of : transfer.call].push_back(
+            peer);
       }
     }
-    std::vector<detail::Stall> stalls;
-    stalls.reserve(by_call.size());
-    for (auto& [call, stall] : by_call) stalls.push_back(std::move(stall));
-    return stalls;
+    detail::Reports reports;
+    for (const auto& [call, held_by] : peers) {
+      detail::OpenCall open = detail::open_call(*call, /*awaited=*/true);
+      open.held_by = held_by;
+      reports[open.call.rank].calls.push_back(open);
+    }
+    return reports;
   }
 
   std::unique_ptr<asio::io_context> io_;

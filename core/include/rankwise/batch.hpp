@@ -13,8 +13,8 @@ namespace rankwise {
 ///
 ///     Batch(group).send(edge, next).recv(halo, previous).allreduce(loss).submit().wait();
 ///
-/// Each method takes the arguments of ProcessGroup's, and checks them at once. The transfers stay
-/// independent. The collectives are the same in all members' batches.
+/// Each method takes the arguments of ProcessGroup's, and checks them at once (their devices at
+/// submit()). The transfers stay independent. The collectives are the same in all members' batches.
 class Batch {
   using Here = std::source_location;
 

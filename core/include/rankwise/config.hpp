@@ -11,6 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include "rankwise/fault.hpp"
+
 namespace rankwise {
 
 class CommunicationPrimitive;
@@ -31,6 +33,14 @@ struct Config {
   };
   struct Sim {
     Cluster cluster;
+    /// Each call and each elapse() takes up to this much longer, as a share of its own time, by a
+    /// draw from `seed`.
+    double jitter = 0;
+    std::vector<Fault> faults;
+    /// Ranks that stay in their own code this long, by the wall clock, are named on standard error.
+    std::chrono::nanoseconds stuck_after = std::chrono::seconds(10);
+    /// From code only. Runs as a crash strikes, while all ranks stand still; it makes no calls.
+    std::function<void(int rank)> on_crash;
   };
   struct Tcp {
     std::string address;  ///< "host:port", where rank 0 listens. Empty: the launcher's.
@@ -47,6 +57,8 @@ struct Config {
   std::chrono::nanoseconds timeout = std::chrono::seconds(600);
   std::uint64_t seed = 0;
   std::string device = "auto";
+  /// A NaN or an infinity that goes into a collective is a NumericError.
+  bool check_finite = false;
   Sim sim;
   Tcp tcp;
   Nccl nccl;
@@ -57,6 +69,9 @@ struct Config {
   static Config parse(std::string_view json, Backends backends = {});
   /// Loads the file that RANKWISE_CONFIG names; without one, gives the defaults.
   static Config from_environment(Backends backends = {});
+
+  /// JSON that parse() reads back to the same values.
+  std::string to_json() const;
 };
 
 }  // namespace rankwise

@@ -53,8 +53,9 @@ struct Operation {
   std::vector<std::int64_t> recv_rows;
   CallSite site;
 
-  /// Collectives: the call's number in its group, from 1, and how many its batch holds.
+  /// From 1, among the group's collectives, or among its transfers from one sender to one receiver.
   std::uint64_t number = 0;
+  /// Collectives: how many its batch holds.
   std::uint64_t batch_size = 0;
   /// Transfers meet first in, first out, for each (channel, sender, receiver).
   std::uint64_t channel = 0;

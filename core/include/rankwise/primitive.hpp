@@ -33,6 +33,11 @@ class Request {
   /// operation's memory no more. The last call runs the callback, which may submit again.
   void complete(std::exception_ptr error = nullptr);
 
+  /// An exception has taken the caller away, and the memory that its tensors borrow may be gone.
+  /// It is set on the caller's thread, after the world has failed and before the wait.
+  void abandon() { abandoned_ = true; }
+  bool abandoned() const { return abandoned_; }
+
   bool finished() const { return finished_; }
   /// Once finished: the first error reported, or null.
   std::exception_ptr error() const { return error_; }
@@ -42,6 +47,7 @@ class Request {
  private:
   std::vector<Operation> operations_;
   bool blocking_;
+  bool abandoned_ = false;
   Callback on_finish_;
   mutable std::mutex mutex_;
   mutable std::condition_variable on_finished_;

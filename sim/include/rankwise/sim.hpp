@@ -4,8 +4,8 @@
 
 namespace rankwise::sim {
 
-/// A Backend: a new simulated world. Each primitive needs a thread of its own. "sim" is this, plus
-/// the checks on buffers in flight.
+/// The Backend "sim": a new simulated world. Each primitive needs a thread of its own, and an
+/// i-call completes only in its wait, so nothing but the rank itself may stand above one.
 Primitives connect(const Config& config);
 
 }  // namespace rankwise::sim

@@ -46,6 +46,11 @@ struct RaceError : Error {
   using Error::Error;
 };
 
+/// A NaN or an infinity went into a collective, under the config's `check_finite`.
+struct NumericError : Error {
+  using Error::Error;
+};
+
 /// Another rank failed or was lost. The message begins "rank N".
 struct PeerError : Error {
   using Error::Error;

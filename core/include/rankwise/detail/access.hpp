@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -20,7 +22,24 @@ bool writes(const Operation& call);
 /// Leaves out the tensors that have no memory.
 std::vector<Access> accesses_of(std::span<const Operation> calls);
 
-/// Two calls share memory, and at least one of them writes it.
-bool conflict(const Access& a, const Access& b);
+/// Accesses of calls that do not conflict, ordered by address.
+class AccessIndex {
+ public:
+  /// Another call here that shares memory with `access`, where one of the two writes it; or null.
+  const Operation* conflict(const Access& access) const;
+  void insert(const Access& access);
+  void erase(const Access& access);
+
+ private:
+  struct Range {
+    std::uintptr_t end;
+    const Operation* call;
+  };
+  using Ranges = std::multimap<std::uintptr_t, Range>;  // By their begin.
+
+  Ranges written_;  // These are disjoint.
+  Ranges read_;
+  std::size_t longest_read_ = 0;
+};
 
 }  // namespace rankwise::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -13,8 +14,12 @@ constexpr int kMaxWorldSize = 1 << 20;
 /// Throws a ConfigError for the first field that is out of range.
 void validate(const Config& config);
 
-/// JSON that Config::parse reads back to the same values.
-std::string to_json(const Config& config);
+/// Like Config::to_json, on one line and without the defaults.
+std::string brief_json(const Config& config);
+
+/// In JSON, by the order of Fault::Kind.
+constexpr std::array<std::string_view, 6> kFaultKinds{"crash",     "stall",    "slow_rank",
+                                                      "slow_link", "cut_link", "flip_bit"};
 
 struct Address {
   std::string host;

@@ -44,7 +44,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   void poll(Pending& pending);
   void abandon(Pending& pending);
 
-  /// Ends the world with a PeerError that blames this rank.
+  /// An exception has ended this rank: ends the world with a PeerError that blames it.
   void fail(std::string_view reason);
   /// Waits for this rank's calls and then for the other ranks, and frees the backend. Returns the
   /// world's first cause, if it failed.
@@ -62,12 +62,14 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
  private:
   Pending submit(std::vector<Operation> operations, bool blocking);
+  void give_up(std::string_view reason);
   void wait_until(Pending& pending, std::chrono::nanoseconds deadline);
 
   std::unique_ptr<CommunicationPrimitive> primitive_;
   int rank_;
   std::shared_ptr<const std::vector<int>> everyone_;
   std::chrono::nanoseconds timeout_;
+  bool check_finite_;
   bool simulated_;
   Device device_ = Device::cpu();
   std::uint64_t unused_group_id_ = 1;

@@ -45,6 +45,9 @@ std::optional<std::string_view> difference(const Signature& a, const Signature& 
 /// Reads what envelope() wrote. Throws a BackendError if it is malformed.
 Signature open_envelope(std::string_view envelope);
 
+/// Without its folders.
+std::string_view file_name(const CallSite& site);
+
 /// The name of ProcessGroup's method.
 std::string_view name_of(CallKind kind);
 

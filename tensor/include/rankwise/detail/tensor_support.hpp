@@ -3,6 +3,7 @@
 // What the other layers need from tensor/ and users do not.
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -29,6 +30,13 @@ bool same_memory(const Tensor& a, const Tensor& b);
 
 /// A 1-D view of all elements.
 Tensor flat(const Tensor& tensor);
+
+/// A hash of the bytes. These three read the memory of a host tensor; a meta tensor has none.
+std::uint64_t fingerprint(const Tensor& tensor);
+/// The flat index of the first NaN or infinity.
+std::optional<std::int64_t> first_non_finite(const Tensor& tensor);
+/// With as many digits as tell it from any other value.
+std::string element_text(const Tensor& tensor, std::int64_t index);
 
 /// Users' text in double quotes, with control characters escaped.
 std::string quote(std::string_view text);

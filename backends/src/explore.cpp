@@ -1,0 +1,172 @@
+#include "rankwise/explore.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <numeric>
+#include <optional>
+
+#include "rankwise/detail/config_support.hpp"
+
+namespace rankwise {
+namespace {
+
+using Test = std::function<void(const Config&)>;
+
+/// The rank that has crashed in a world, if any.
+using Crashed = std::shared_ptr<std::atomic<int>>;
+constexpr int kNobody = -1;
+
+Crashed watch_crashes(Config& config) {
+  auto crashed = std::make_shared<std::atomic<int>>(kNobody);
+  config.sim.on_crash = [crashed, theirs = config.sim.on_crash](int rank) {
+    *crashed = rank;
+    if (theirs) theirs(rank);
+  };
+  return crashed;
+}
+
+bool reports_crash(const std::exception_ptr& thrown, int crashed) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const PeerError& error) {
+    return error.ranks() == std::vector{crashed};
+  } catch (...) {
+    return false;
+  }
+}
+
+[[noreturn]] void report(const Config& config, std::int64_t passed,
+                         const std::exception_ptr& cause) {
+  std::string text = "it threw something that is not a std::exception";
+  std::vector<int> ranks;
+  try {
+    std::rethrow_exception(cause);
+  } catch (const Error& error) {
+    text = error.what();
+    ranks = error.ranks();
+  } catch (const std::exception& error) {
+    text = error.what();
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the text above says so.
+  }
+  const int size = config.world_size.value();
+  throw Counterexample(
+      fmt::format("explore: a world of {} {} failed, after {} that passed\n{}\nreplay: {}", size,
+                  size == 1 ? "rank" : "ranks", passed, text, detail::brief_json(config)),
+      std::move(ranks), config, cause);
+}
+
+class Explorer {
+ public:
+  Explorer(const Exploration& plan, const Test& test) : plan_(plan), test_(test) {}
+
+  std::int64_t run() {
+    if (plan_.world_sizes.empty() || plan_.seeds < 0 || !test_) {
+      throw UsageError("explore needs a test, a world size, and a count of seeds from 0");
+    }
+    // All are made first, so that a bad plan is a ConfigError and no finding.
+    std::map<int, Config> worlds;
+    for (const int size : plan_.world_sizes) {
+      worlds[size] = world_of(size);
+      detail::validate(jittered(worlds[size], 0));
+    }
+    for (const auto& [size, world] : worlds) {
+      attempt(world);
+      for (int i = 1; i <= plan_.seeds; ++i) attempt(jittered(world, i));
+      if (plan_.crashes) crash_everywhere(world);
+    }
+    return passed_;
+  }
+
+ private:
+  Config world_of(int size) const {
+    Config config = plan_.config;
+    config.world_size = size;
+    std::erase_if(config.sim.faults, [&](const Fault& fault) {
+      return fault.rank >= size || fault.peer.value_or(0) >= size;
+    });
+    return detail::simulated(config);
+  }
+
+  Config jittered(Config config, int index) const {
+    config.seed += index;
+    config.sim.jitter = plan_.jitter;
+    return config;
+  }
+
+  /// Call by call, so the first finding is the earliest. A rank is done once its crash comes too
+  /// late to strike.
+  void crash_everywhere(const Config& world) {
+    std::vector<int> ranks(world.world_size.value());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    // The config's own crashes would come first, and hide these.
+    Config base = world;
+    std::erase_if(base.sim.faults,
+                  [](const Fault& fault) { return fault.kind == Fault::Kind::Crash; });
+    for (std::int64_t call = 1; !ranks.empty(); ++call) {
+      std::vector<int> struck;
+      for (const int rank : ranks) {
+        Config config = base;
+        config.sim.faults.push_back({.kind = Fault::Kind::Crash, .rank = rank, .at_call = call});
+        if (attempt(config) == rank) struck.push_back(rank);
+      }
+      ranks = std::move(struck);
+    }
+  }
+
+  /// Returns the rank that crashed.
+  int attempt(const Config& config) {
+    Config watched = config;
+    const Crashed crashed = watch_crashes(watched);
+    try {
+      test_(watched);
+    } catch (...) {
+      const std::exception_ptr thrown = std::current_exception();
+      if (!reports_crash(thrown, *crashed)) report(config, passed_, thrown);
+    }
+    ++passed_;
+    return *crashed;
+  }
+
+  const Exploration& plan_;
+  const Test& test_;
+  std::int64_t passed_ = 0;
+};
+
+/// simulate() throws only the first cause, which after a crash would hide how survivors took it.
+void simulate_with_survivors(Config config, const RankMain& rank_main) {
+  const Crashed crashed = watch_crashes(config);
+  std::vector<std::exception_ptr> thrown(config.world_size.value());
+  try {
+    simulate(config, [&](ProcessGroup& world) {
+      std::exception_ptr& own = thrown[world.rank()];
+      try {
+        rank_main(world);
+      } catch (...) {
+        own = std::current_exception();
+        throw;
+      }
+    });
+  } catch (...) {
+    for (int rank = 0; *crashed != kNobody && rank < std::ssize(thrown); ++rank) {
+      if (rank == *crashed || !thrown[rank] || reports_crash(thrown[rank], *crashed)) continue;
+      std::rethrow_exception(thrown[rank]);
+    }
+    throw;
+  }
+}
+
+}  // namespace
+
+std::int64_t explore(const Exploration& worlds, const Test& test) {
+  return Explorer(worlds, test).run();
+}
+
+std::int64_t explore(const Exploration& worlds, const RankMain& rank_main) {
+  if (!rank_main) throw UsageError("explore was given an empty function");
+  return explore(worlds, [&](const Config& config) { simulate_with_survivors(config, rank_main); });
+}
+
+}  // namespace rankwise

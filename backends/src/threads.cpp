@@ -1,0 +1,81 @@
+#include "rankwise/detail/threads.hpp"
+
+#include <fmt/format.h>
+#include <pthread.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <climits>
+#include <fstream>
+#include <future>
+#include <thread>
+#include <vector>
+
+#include "rankwise/errors.hpp"
+
+namespace rankwise::detail {
+namespace {
+
+/// Up to here, reading the limits would cost more than finding them out.
+constexpr int kFewRanks = 256;
+
+long read_number(const char* file) {
+  long number = 0;
+  return std::ifstream(file) >> number ? number : LONG_MAX;
+}
+
+}  // namespace
+
+ThreadLimit thread_limit() {
+  ThreadLimit lowest{LONG_MAX, "none"};
+  const auto consider = [&](long threads, const char* setting) {
+    if (threads < lowest.threads) lowest = {threads, setting};
+  };
+  consider(read_number("/proc/sys/kernel/threads-max"), "sysctl kernel.threads-max");
+  consider(read_number("/proc/sys/kernel/pid_max"), "sysctl kernel.pid_max");
+  consider(read_number("/sys/fs/cgroup/pids.max"), "the control group's pids.max");
+  if (rlimit limit{};
+      getuid() != 0 && getrlimit(RLIMIT_NPROC, &limit) == 0 && limit.rlim_cur < LONG_MAX) {
+    consider(static_cast<long>(limit.rlim_cur), "ulimit -u");
+  }
+  // A thread maps a stack and its guard page.
+  consider(read_number("/proc/sys/vm/max_map_count") / 2, "sysctl vm.max_map_count");
+  return lowest;
+}
+
+void require_threads(int ranks) {
+  if (ranks <= kFewRanks) return;
+  if (const ThreadLimit limit = thread_limit(); ranks >= limit.threads) {
+    throw BackendError(
+        fmt::format("{} ranks need a thread each, but this machine allows fewer than {}; raise {}, "
+                    "or lower \"world_size\"",
+                    ranks, limit.threads, limit.setting));
+  }
+}
+
+void run_on_threads(int ranks, const std::function<void(int)>& play) {
+  std::promise<bool> gate;
+  const std::shared_future<bool> all_started = gate.get_future();
+  std::vector<std::jthread> threads;
+  threads.reserve(ranks);
+  try {
+    for (int rank = 0; rank < ranks; ++rank) {
+      threads.emplace_back([&play, rank, all_started] {
+        if (!all_started.get()) return;
+        pthread_setname_np(pthread_self(), fmt::format("rank {}", rank).c_str());
+        play(rank);
+      });
+    }
+  } catch (const std::exception& error) {
+    gate.set_value(false);
+    const std::size_t started = threads.size();
+    threads.clear();  // Frees the memory that the message may need.
+    throw BackendError(fmt::format(
+        "{} ranks need a thread each, but the system allowed only {} ({}); look at ulimit -u, "
+        "ulimit -v and {}, or lower \"world_size\"",
+        ranks, started, error.what(), thread_limit().setting));
+  }
+  gate.set_value(true);
+}
+
+}  // namespace rankwise::detail

@@ -1,0 +1,158 @@
+// How fast the simulator is, as ratios to peers in the same run. bench/simulator.sh adds SimGrid.
+//
+//   bench_simulator [SMPI COMMAND...]
+//
+// Each contestant runs in a process of its own, and is timed from its start to its exit. They
+// alternate, and each figure is a median.
+
+#include <fmt/format.h>
+#include <semaphore.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <functional>
+#include <rankwise/rankwise.hpp>
+#include <thread>
+#include <vector>
+
+namespace {
+
+using namespace rankwise;
+using Contestant = std::function<void()>;
+
+constexpr int kRepeats = 5;
+constexpr int kCalls = 10;
+
+struct Cost {
+  double seconds;
+  double mebibytes;
+};
+
+Cost measure(const Contestant& contestant) {
+  std::fflush(stdout);
+  const auto start = std::chrono::steady_clock::now();
+  const pid_t child = fork();
+  if (child == 0) {
+    contestant();
+    _exit(0);
+  }
+  int status = 0;
+  rusage usage{};
+  if (child < 0 || wait4(child, &status, 0, &usage) < 0 || status != 0) {
+    throw std::runtime_error("a contestant failed");
+  }
+  return {std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
+          static_cast<double>(usage.ru_maxrss) / 1024};
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+void race(std::string_view title, const Contestant& ours, const Contestant& peer) {
+  std::vector<double> our_seconds;
+  std::vector<double> peer_seconds;
+  std::vector<double> ratios;
+  double mebibytes = 0;
+  for (int i = 0; i < kRepeats; ++i) {
+    const Cost cost = measure(ours);
+    our_seconds.push_back(cost.seconds);
+    peer_seconds.push_back(measure(peer).seconds);
+    ratios.push_back(our_seconds.back() / peer_seconds.back());
+    mebibytes = std::max(mebibytes, cost.mebibytes);
+  }
+  fmt::print("{:56} {:7.3f} {:7.3f} {:7.3f} {:6.0f}\n", title, median(our_seconds),
+             median(peer_seconds), median(ratios), mebibytes);
+}
+
+void allreduces(int ranks) {
+  simulate(ranks, [&](ProcessGroup& world) {
+    const Tensor data = Tensor::zeros({1024});
+    for (int call = 0; call < kCalls; ++call) {
+      std::ranges::fill(data.values<float>(), 1.0F);
+      world.allreduce(data);
+      if (data.values<float>().back() != static_cast<float>(ranks)) throw Error("a wrong sum");
+    }
+  });
+}
+
+void splits(int ranks) {
+  simulate(ranks, [&](ProcessGroup& world) {
+    for (int call = 0; call < kCalls; ++call) {
+      const int colors = 1 << call;
+      if (world.split(world.rank() % colors, -world.rank())->size() != ranks / colors) {
+        throw Error("a wrong group");
+      }
+    }
+  });
+}
+
+/// The least that threads cost: each is started, and woken once for each lap of a token.
+void pass_semaphore(int count, int laps) {
+  std::vector<sem_t> turns(count);
+  for (sem_t& turn : turns) sem_init(&turn, 0, 0);
+  std::vector<std::jthread> threads;
+  threads.reserve(count);
+  for (int i = 0; i < count; ++i) {
+    threads.emplace_back([&, i] {
+      for (int lap = 0; lap < laps; ++lap) {
+        sem_wait(&turns[i]);
+        sem_post(&turns[(i + 1) % count]);
+      }
+    });
+  }
+  sem_post(turns.data());
+}
+
+/// Work for the processor alone, with a barrier after each step.
+void compute(int ranks, int steps) {
+  simulate(ranks, [&](ProcessGroup& world) {
+    volatile double x = 2;
+    for (int step = 0; step < steps; ++step) {
+      for (int i = 0; i < 500'000; ++i) x = std::sqrt(x + i);
+      world.barrier();
+    }
+  });
+}
+
+Contestant repeated(int times, Contestant once) {
+  return [times, once = std::move(once)] {
+    for (int i = 0; i < times; ++i) once();
+  };
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  fmt::print("{:56} {:>7} {:>7} {:>7} {:>6}\n", "", "ours/s", "peer/s", "ratio", "MiB");
+  if (argc > 1) {
+    race(
+        "10 allreduces of 4 KiB, 1024 ranks : SMPI", [] { allreduces(1024); },
+        [&] {
+          execvp(argv[1], argv + 1);
+          _exit(127);
+        });
+  }
+  for (const int ranks : {1024, 4096, 16384}) {
+    const Contestant bare = [=] { pass_semaphore(ranks, kCalls); };
+    race(
+        fmt::format("10 allreduces of 4 KiB, {} ranks : bare threads", ranks),
+        [=] { allreduces(ranks); }, bare);
+    race(fmt::format("10 splits, {} ranks : bare threads", ranks), [=] { splits(ranks); }, bare);
+  }
+  race("1000 worlds of 8 ranks with a barrier : bare threads",
+       repeated(1000, [] { simulate(8, [](ProcessGroup& world) { world.barrier(); }); }),
+       repeated(1000, [] { pass_semaphore(8, 1); }));
+  race(
+      fmt::format("compute on 16 ranks : on one, with {} cores",
+                  std::thread::hardware_concurrency()),
+      [] { compute(16, 10); }, [] { compute(1, 160); });
+} catch (const std::exception& error) {
+  fmt::print(stderr, "bench_simulator: {}\n", error.what());
+  return 1;
+}

@@ -1,0 +1,58 @@
+#pragma once
+
+// Why ranks cannot go on, as pure functions of what each is doing. A backend collects the reports;
+// the analysis and the wording are the same for all. Ranks count in the world.
+
+#include <chrono>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rankwise/detail/signature.hpp"
+#include "rankwise/errors.hpp"
+#include "rankwise/primitive.hpp"
+
+namespace rankwise::detail {
+
+/// A call that was made and has not finished.
+struct OpenCall {
+  Signature call;
+  /// A transfer's channel, or the id of a collective's group.
+  std::uint64_t channel = 0;
+  std::shared_ptr<const std::vector<int>> members;
+  /// The rank does nothing more until this call has finished.
+  bool awaited = false;
+  /// Set for a call that is under way: the ranks that hold it up, if any. It must be set once a
+  /// partner has finished the call, or that partner would seem never to have made it.
+  std::optional<std::vector<int>> held_by;
+};
+
+OpenCall open_call(const Operation& call, bool awaited);
+
+struct RankReport {
+  /// The collectives among them stand in the order in which the rank made them.
+  std::vector<OpenCall> calls;
+  bool finished = false;
+  std::optional<Signature> last_call;
+};
+
+/// A rank that has no report, or awaits no call, may yet do anything.
+using Reports = std::map<int, RankReport>;
+
+/// Finds calls that can never finish, whatever the other ranks do. Blames the ranks that wait for
+/// each other, and those that finished while needed, but not those that only wait for these.
+std::optional<DeadlockError> find_deadlock(const Reports& reports);
+
+/// Blames the ranks at the far end of the waits that begin with `overdue`.
+TimeoutError timeout_error(const Request& overdue, const Reports& reports);
+
+/// For ranks that nobody awaits in a call, but that keep the world from ending.
+TimeoutError unfinished_error(const Reports& silent);
+
+/// Lines for standard error, about ranks that have made no call for a while.
+std::string stuck_notice(const Reports& silent, std::chrono::nanoseconds waited);
+
+}  // namespace rankwise::detail

@@ -1,0 +1,221 @@
+#include "rankwise/detail/stalls.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "call_table.hpp"
+#include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/units.hpp"
+#include "wait_graph.hpp"
+
+namespace rankwise::detail {
+namespace {
+
+using Wait = WaitGraph::Wait;
+
+std::string waiting_for(const std::vector<int>& ranks) {
+  return ranks.empty() ? "(under way)" : fmt::format("(waiting for {})", format_ranks(ranks));
+}
+
+void add_last_call(CallTable& table, int rank, const RankReport& report) {
+  if (report.last_call) {
+    table.add_past(report.finished ? "finished after" : "silent since", *report.last_call);
+  } else {
+    table.add_state(rank, report.finished ? "finished" : "silent");
+  }
+}
+
+/// The ranks, and a table of what each did last.
+std::pair<std::vector<int>, std::string> last_calls(const Reports& reports) {
+  std::vector<int> ranks;
+  CallTable table;
+  for (const auto& [rank, report] : reports) {
+    ranks.push_back(rank);
+    add_last_call(table, rank, report);
+  }
+  return {ranks, table.text()};
+}
+
+std::string table_text(const WaitGraph& graph, const Reports& reports,
+                       const std::vector<int>& blamed) {
+  CallTable table;
+  std::map<const std::vector<int>*, std::string> remarks;  // Once for a group, not for each member.
+  for (const Wait& wait : graph.waits()) {
+    const OpenCall& open = *wait.open;
+    if (wait.reason == Wait::For::Members) {
+      std::string& remark = remarks[wait.absent];
+      if (remark.empty()) remark = waiting_for(*wait.absent);
+      table.add(open.call, remark);
+    } else if (wait.reason == Wait::For::Peer) {
+      table.add(open.call, open.awaited ? "" : "(not yet waited for)");
+    } else if (wait.reason == Wait::For::EarlierCall) {
+      table.add(open.call, "(behind an earlier collective)");
+    } else if (open.awaited) {
+      std::vector<int> others = open.held_by.value_or(std::vector<int>());
+      std::erase(others, open.call.rank);
+      table.add(open.call, waiting_for(others));
+    }
+  }
+  for (const int rank : blamed) {
+    const auto found = reports.find(rank);
+    if (found == reports.end() || std::ranges::any_of(found->second.calls, &OpenCall::awaited))
+      continue;
+    add_last_call(table, rank, found->second);
+  }
+  return table.text(blamed);
+}
+
+/// Calls that need ranks that have finished.
+struct Orphans {
+  std::vector<int> gone;
+  std::vector<int> waiting;
+  bool collective = false;
+};
+
+Orphans find_orphans(const WaitGraph& graph, const Reports& reports) {
+  Orphans orphans;
+  const auto note_gone = [&](const std::vector<int>& needed) {
+    return 0 < std::ranges::count_if(needed, [&](int rank) {
+             const auto found = reports.find(rank);
+             const bool finished = found != reports.end() && found->second.finished;
+             if (finished) orphans.gone.push_back(rank);
+             return finished;
+           });
+  };
+  std::map<const std::vector<int>*, bool> groups;
+  for (const Wait& wait : graph.waits()) {
+    const OpenCall& open = *wait.open;
+    bool orphaned = open.held_by && note_gone(*open.held_by);
+    if (wait.reason == Wait::For::Peer && open.awaited) orphaned = note_gone({open.call.peer});
+    if (wait.reason == Wait::For::Members) {
+      if (!groups.contains(wait.absent)) groups[wait.absent] = note_gone(*wait.absent);
+      orphaned = groups[wait.absent];
+    }
+    if (!orphaned) continue;
+    orphans.waiting.push_back(open.call.rank);
+    if (!open.call.is_transfer()) orphans.collective = true;
+  }
+  orphans.gone = sorted_set(std::move(orphans.gone));
+  orphans.waiting = sorted_set(std::move(orphans.waiting));
+  return orphans;
+}
+
+std::string orphans_headline(const Orphans& orphans) {
+  return fmt::format("{} finished while {} still {} for {}", name_ranks(orphans.gone),
+                     name_ranks(orphans.waiting), orphans.waiting.size() == 1 ? "waits" : "wait",
+                     orphans.gone.size() == 1 ? "it" : "them");
+}
+
+std::string_view orphans_hint(const Orphans& orphans) {
+  return orphans.collective ? "every member must make every collective; look for an early return, "
+                              "or a loop whose length differs by rank"
+                            : "each send needs one receive, and each receive one send; look for an "
+                              "early return, or a wrong peer";
+}
+
+/// Two ranks need no such line.
+std::string cycle_line(const std::vector<const Signature*>& cycle) {
+  constexpr std::ptrdiff_t kShown = 8;
+  if (cycle.size() <= 2) return "";
+  std::vector<std::string> steps;
+  steps.reserve(cycle.size());
+  for (const Signature* call : cycle) steps.push_back(std::to_string(call->rank));
+  if (std::ssize(steps) > kShown) {
+    *steps.erase(steps.begin() + kShown / 2, steps.end() - 2) = "...";
+  }
+  return fmt::format("\ncycle: rank {} -> {}", fmt::join(steps, " -> "), steps.front());
+}
+
+std::string_view cycle_hint(const std::vector<const Signature*>& cycle) {
+  const auto count = [&](CallKind kind) {
+    return static_cast<std::size_t>(std::ranges::count(cycle, kind, &Signature::kind));
+  };
+  const std::size_t sends = count(CallKind::Send);
+  const std::size_t receives = count(CallKind::Recv);
+  if (sends == cycle.size()) {
+    return "a send may block until its receive is posted; use isend, or receive first on one side";
+  }
+  if (receives == cycle.size()) {
+    return "each rank waits to receive before it sends; use irecv, or send first on one side";
+  }
+  if (sends + receives == 0) {
+    return "a rank's collectives meet in the order in which it makes them, across all its groups; "
+           "keep one order on all ranks";
+  }
+  if (sends + receives < cycle.size()) {
+    return "a rank is in a collective before it has made its end of a transfer; start that end "
+           "first, with isend or irecv";
+  }
+  return cycle.size() == 2 ? "a send and its receive meet only within one group"
+                           : "check each transfer's peer and group; or start all with isend and "
+                             "irecv, and then wait";
+}
+
+}  // namespace
+
+OpenCall open_call(const Operation& call, bool awaited) {
+  return {.call = signature_of(call),
+          .channel = call.is_transfer() ? call.channel : call.group->id,
+          .members = call.group->members,
+          .awaited = awaited};
+}
+
+std::optional<DeadlockError> find_deadlock(const Reports& reports) {
+  const WaitGraph graph(reports);
+  const Orphans orphans = find_orphans(graph, reports);
+  const std::vector<std::vector<int>> knots = graph.knots();
+  if (knots.empty() && orphans.gone.empty()) return std::nullopt;
+
+  std::vector<std::string> findings;
+  std::string advice;
+  std::vector<int> blamed;
+  if (!knots.empty()) {
+    for (const std::vector<int>& knot : knots)
+      blamed.insert(blamed.end(), knot.begin(), knot.end());
+    findings.push_back(name_ranks(blamed) + " wait for each other");
+    if (knots.size() > 1) findings.back() += fmt::format(", in {} separate cycles", knots.size());
+    const std::vector<const Signature*> cycle = graph.cycle();
+    advice = fmt::format("{}\nhint: {}", cycle_line(cycle), cycle_hint(cycle));
+  }
+  if (!orphans.gone.empty()) {
+    blamed.insert(blamed.end(), orphans.gone.begin(), orphans.gone.end());
+    findings.push_back(orphans_headline(orphans));
+    advice += fmt::format("\nhint: {}", orphans_hint(orphans));
+  }
+  blamed = sorted_set(std::move(blamed));
+  return DeadlockError(fmt::format("deadlock: {}{}{}", fmt::join(findings, "; and "),
+                                   table_text(graph, reports, blamed), advice),
+                       blamed);
+}
+
+TimeoutError timeout_error(const Request& overdue, const Reports& reports) {
+  const int rank = signature_of(overdue.operations().front()).rank;
+  const WaitGraph graph(reports);
+  const std::vector<int> blamed = graph.holdouts(rank);
+  return TimeoutError(
+      fmt::format("timeout: rank {} gave up on {}{}{}\n"
+                  "hint: if the ranks are only slow, raise the config's \"timeout\"",
+                  rank, describe(overdue),
+                  blamed.empty() ? "" : ", held up by " + name_ranks(blamed),
+                  table_text(graph, reports, blamed)),
+      blamed);
+}
+
+TimeoutError unfinished_error(const Reports& silent) {
+  const auto [ranks, table] = last_calls(silent);
+  return TimeoutError(fmt::format("timeout: the world cannot end, as {} stopped answering{}",
+                                  name_ranks(ranks), table),
+                      ranks);
+}
+
+std::string stuck_notice(const Reports& silent, std::chrono::nanoseconds waited) {
+  const auto [ranks, table] = last_calls(silent);
+  return fmt::format(
+      "rankwise: still waiting for {}, in the program's own code for over {}{}\n"
+      "hint: no error, unless it waits for another rank on a lock or a flag: that never ends\n",
+      name_ranks(ranks), format_duration(waited), table);
+}
+
+}  // namespace rankwise::detail

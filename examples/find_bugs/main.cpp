@@ -1,0 +1,75 @@
+// A gallery of classic mistakes in distributed programs, and what the simulator says to each.
+//
+//   find_bugs          all of them
+//   find_bugs NAME     one
+//
+// It fails if a mistake goes unnoticed, or a fix does not work.
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "gallery.hpp"
+
+namespace {
+
+struct Exhibit {
+  std::string_view name;
+  void (*run)(bool fixed);
+};
+
+constexpr std::array<Exhibit, 12> kGallery{{{"both_send_first", both_send_first},
+                                            {"ring_of_receives", ring_of_receives},
+                                            {"uneven_batches", uneven_batches},
+                                            {"crossed_groups", crossed_groups},
+                                            {"swapped_calls", swapped_calls},
+                                            {"guessed_counts", guessed_counts},
+                                            {"reused_buffer", reused_buffer},
+                                            {"early_read", early_read},
+                                            {"drifting_replicas", drifting_replicas},
+                                            {"lucky_timing", lucky_timing},
+                                            {"torn_checkpoint", torn_checkpoint},
+                                            {"slow_loader", slow_loader}}};
+
+std::optional<std::string> error_of(const Exhibit& exhibit, bool fixed) {
+  try {
+    exhibit.run(fixed);
+    return std::nullopt;
+  } catch (const rankwise::Error& error) {
+    return error.what();
+  }
+}
+
+bool show(const Exhibit& exhibit) {
+  const std::optional<std::string> found = error_of(exhibit, /*fixed=*/false);
+  const std::optional<std::string> left = error_of(exhibit, /*fixed=*/true);
+  fmt::print("{}\n", found.value_or("The mistake went unnoticed."));
+  if (left) fmt::print("The fix does not work: {}\n", *left);
+  return found && !left;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+  if (argc == 1) {
+    bool all_good = true;
+    for (const Exhibit& exhibit : kGallery) {
+      fmt::print("== {}\n", exhibit.name);
+      all_good = show(exhibit) && all_good;
+      fmt::print("\n");
+    }
+    return all_good ? 0 : 1;
+  }
+  const auto* exhibit = std::ranges::find(kGallery, argv[1], &Exhibit::name);
+  if (argc == 2 && exhibit != kGallery.end()) return show(*exhibit) ? 0 : 1;
+  fmt::print(stderr, "usage: find_bugs [NAME], where NAME is one of:\n");
+  for (const Exhibit& known : kGallery) fmt::print(stderr, "  {}\n", known.name);
+  return 2;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "find_bugs: %s\n", error.what());
+  return 1;
+}

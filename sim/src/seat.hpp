@@ -1,0 +1,47 @@
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "faults.hpp"
+#include "race_guard.hpp"
+#include "rankwise/detail/signature.hpp"
+#include "semaphore.hpp"
+#include "time.hpp"
+
+namespace rankwise::sim {
+
+/// Why a rank's thread is parked.
+enum class Pause {
+  None,
+  Wait,    ///< Until its request finishes.
+  Sleep,   ///< Until the world's clock has reached its deadline.
+  Idle,    ///< It polls in vain: until the clock moves.
+  Abort,   ///< Until the world has failed.
+  Crash,   ///< Likewise, by a fault.
+  Finish,  ///< Until all ranks have finished.
+};
+
+/// What one rank and the scheduler tell each other.
+struct Seat {
+  Time clock{};
+  std::vector<std::pair<Time, std::shared_ptr<Request>>> outbox;
+  Pause pause = Pause::None;
+  const Request* awaited = nullptr;  ///< Wait, Idle
+  Time deadline{};                   ///< Wait, Sleep, Idle
+  int vain_polls = 0;                ///< Idle: in a row, while the clock could not move.
+  std::exception_ptr cause;          ///< Abort, Crash
+  Faults faults;
+  Originals originals;
+  Semaphore turn;
+
+  // The watchdog reads these two while the rank runs.
+  std::atomic<bool> running = true;
+  std::optional<detail::Signature> last_call;  ///< Written by the scheduler.
+};
+
+}  // namespace rankwise::sim

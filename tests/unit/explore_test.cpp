@@ -1,0 +1,116 @@
+// explore(): which worlds it tries, and what it reports.
+
+#include <set>
+
+#include "testing.hpp"
+
+namespace rankwise::test {
+namespace {
+
+TEST_SUITE_BEGIN("sim");
+
+template <class Test>
+Counterexample counterexample(const Exploration& worlds, Test test) {
+  try {
+    explore(worlds, test);
+  } catch (const Counterexample& found) {
+    return found;
+  }
+  throw std::logic_error("explore found nothing");
+}
+
+Config replay_of(const Counterexample& found) {
+  const std::string text = found.what();
+  return Config::parse(text.substr(text.rfind("\nreplay: ") + 9));
+}
+
+TEST_CASE("a correct test passes in each size, seed and crash point") {
+  const auto rank_main = [](ProcessGroup& world) {
+    world.barrier();
+    if (world.size() > 1 && world.rank() == 0) world.send(Tensor(), 1);
+    if (world.rank() == 1) world.recv(Tensor(), 0);
+  };
+  CHECK(explore({}, rank_main) == 5 * 21);
+
+  std::set<std::pair<int, std::int64_t>> points;
+  explore({.world_sizes = {3}, .seeds = 0, .crashes = true}, [&](const Config& config) {
+    try {
+      simulate(config, rank_main);
+    } catch (const PeerError&) {
+      points.emplace(config.sim.faults.at(0).rank, config.sim.faults.at(0).at_call.value());
+      throw;
+    }
+  });
+  CHECK(points == decltype(points){{0, 1}, {0, 2}, {1, 1}, {1, 2}, {2, 1}});
+}
+
+TEST_CASE("the smallest failing size is reported, without jitter if it needs none") {
+  const Counterexample found =
+      counterexample({.world_sizes = {8, 5, 4, 3, 2}},
+                     [](ProcessGroup& world) { world.reduce_scatter(Tensor::zeros({8})); });
+  CHECK(std::string(found.what()).starts_with("explore: a world of 3 ranks failed, after 21"));
+  CHECK(std::string(found.what()).ends_with(R"(replay: {"backend":"sim","world_size":3})"));
+  CHECK_THROWS_AS(std::rethrow_exception(found.cause()), UsageError);
+  CHECK(found.ranks() == std::vector{0});
+}
+
+TEST_CASE("jitter finds a bet on the timing, and the JSON replays it to the nanosecond") {
+  const auto rank_main = [](ProcessGroup& world) {
+    CommHandle handle = world.ibarrier();
+    world.elapse(3ms);
+    if (!handle.test()) throw std::logic_error("late at " + std::to_string(world.now().count()));
+  };
+  const Counterexample found = counterexample({.config = slow_cluster(1), .seeds = 200}, rank_main);
+  CHECK(found.config().world_size == 2);
+  CHECK(found.config().sim.jitter > 0);
+  for (const Config& config : {found.config(), replay_of(found)}) {
+    CHECK_THROWS_AS(simulate(config, rank_main), std::logic_error);
+    try {
+      simulate(config, rank_main);
+    } catch (const std::logic_error& error) {
+      CHECK_SAYS(Caught{found.what()}, "\n" + std::string(error.what()) + "\n");
+    }
+  }
+}
+
+TEST_CASE("a survivor that takes a crash badly is a failure") {
+  const Counterexample found =
+      counterexample({.seeds = 0, .crashes = true}, [](ProcessGroup& world) {
+        world.barrier();
+        try {
+          world.barrier();
+        } catch (const PeerError&) {
+          throw std::logic_error("the handler is broken");
+        }
+      });
+  CHECK_SAYS(Caught{found.what()}, "the handler is broken");
+  CHECK(found.config().world_size == 2);
+  CHECK(replay_of(found).sim.faults == std::vector<Fault>{{.rank = 0, .at_call = 2}});
+}
+
+TEST_CASE("a PeerError that no crash explains is a failure, as is anything else thrown") {
+  CHECK_FAILS(Counterexample, "rank 0 is odd", explore({.crashes = true}, [](ProcessGroup&) {
+                throw PeerError("rank 0 is odd", {0});
+              }));
+  CHECK_FAILS(Counterexample, "not a std::exception", explore({}, [](ProcessGroup&) { throw 7; }));
+}
+
+TEST_CASE("the config's own faults stay, in the worlds that have their ranks") {
+  Exploration worlds{.seeds = 1};
+  worlds.config.sim.faults = {{.kind = Fault::Kind::CutLink, .rank = 0, .peer = 2}};
+  const Counterexample found = counterexample(worlds, [](ProcessGroup& world) { world.barrier(); });
+  CHECK(found.config().world_size == 3);
+  CHECK_THROWS_AS(std::rethrow_exception(found.cause()), TimeoutError);
+}
+
+TEST_CASE("a bad plan is refused before any test runs") {
+  const auto never = [](const Config&) { FAIL_CHECK("it ran"); };
+  CHECK_FAILS(UsageError, "a world size", explore({.world_sizes = {}}, never));
+  CHECK_FAILS(ConfigError, "\"world_size\" is 0", explore({.world_sizes = {2, 0}}, never));
+  CHECK_FAILS(ConfigError, "\"sim.jitter\" is -1", explore({.jitter = -1}, never));
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace rankwise::test
