@@ -4,9 +4,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 #include <memory>
 #include <numeric>
-#include <optional>
 
 #include "rankwise/detail/config_support.hpp"
 
@@ -38,24 +38,37 @@ bool reports_crash(const std::exception_ptr& thrown, int crashed) {
   }
 }
 
-[[noreturn]] void report(const Config& config, std::int64_t passed,
-                         const std::exception_ptr& cause) {
-  std::string text = "it threw something that is not a std::exception";
+/// An exception of the user's own, and the rank that threw it.
+struct Thrown {
+  std::exception_ptr cause;
+  int rank;
+};
+
+[[noreturn]] void report(const Config& config, std::int64_t passed, const Thrown& thrown) {
+  std::string text = "something that is not a std::exception, as a failed REQUIRE does";
   std::vector<int> ranks;
+  std::string thrower = "the test threw: ";
+  if (thrown.rank != kNobody) {
+    ranks = {thrown.rank};
+    thrower = fmt::format("rank {} threw: ", thrown.rank);
+  }
   try {
-    std::rethrow_exception(cause);
+    std::rethrow_exception(thrown.cause);
   } catch (const Error& error) {
     text = error.what();
-    ranks = error.ranks();
+    if (!error.ranks().empty()) {
+      ranks = error.ranks();
+      thrower.clear();
+    }
   } catch (const std::exception& error) {
     text = error.what();
   } catch (...) {  // NOLINT(bugprone-empty-catch): the text above says so.
   }
   const int size = config.world_size.value();
   throw Counterexample(
-      fmt::format("explore: a world of {} {} failed, after {} that passed\n{}\nreplay: {}", size,
-                  size == 1 ? "rank" : "ranks", passed, text, detail::brief_json(config)),
-      std::move(ranks), config, cause);
+      fmt::format("explore: a world of {} {} failed, after {} that passed\n{}{}\nreplay: {}", size,
+                  size == 1 ? "rank" : "ranks", passed, thrower, text, detail::brief_json(config)),
+      std::move(ranks), config, thrown.cause);
 }
 
 class Explorer {
@@ -63,12 +76,11 @@ class Explorer {
   Explorer(const Exploration& plan, const Test& test) : plan_(plan), test_(test) {}
 
   std::int64_t run() {
-    if (plan_.world_sizes.empty() || plan_.seeds < 0 || !test_) {
-      throw UsageError("explore needs a test, a world size, and a count of seeds from 0");
-    }
+    if (plan_.seeds < 0 || !test_)
+      throw UsageError("explore needs a test, and a count of seeds from 0");
     // All are made first, so that a bad plan is a ConfigError and no finding.
     std::map<int, Config> worlds;
-    for (const int size : plan_.world_sizes) {
+    for (const int size : sizes()) {
       worlds[size] = world_of(size);
       detail::validate(jittered(worlds[size], 0));
     }
@@ -81,6 +93,12 @@ class Explorer {
   }
 
  private:
+  std::vector<int> sizes() const {
+    if (!plan_.world_sizes.empty()) return plan_.world_sizes;
+    if (plan_.config.world_size) return {*plan_.config.world_size};
+    return {1, 2, 3, 5, 8};
+  }
+
   Config world_of(int size) const {
     Config config = plan_.config;
     config.world_size = size;
@@ -122,9 +140,11 @@ class Explorer {
     const Crashed crashed = watch_crashes(watched);
     try {
       test_(watched);
+    } catch (const Thrown& thrown) {
+      report(config, passed_, thrown);
     } catch (...) {
-      const std::exception_ptr thrown = std::current_exception();
-      if (!reports_crash(thrown, *crashed)) report(config, passed_, thrown);
+      const std::exception_ptr cause = std::current_exception();
+      if (!reports_crash(cause, *crashed)) report(config, passed_, {cause, kNobody});
     }
     ++passed_;
     return *crashed;
@@ -150,9 +170,10 @@ void simulate_with_survivors(Config config, const RankMain& rank_main) {
       }
     });
   } catch (...) {
-    for (int rank = 0; *crashed != kNobody && rank < std::ssize(thrown); ++rank) {
-      if (rank == *crashed || !thrown[rank] || reports_crash(thrown[rank], *crashed)) continue;
-      std::rethrow_exception(thrown[rank]);
+    for (int rank = 0; rank < std::ssize(thrown); ++rank) {
+      if (!thrown[rank] || rank == *crashed || reports_crash(thrown[rank], *crashed)) continue;
+      if (*crashed != kNobody || thrown[rank] == std::current_exception())
+        throw Thrown{thrown[rank], rank};
     }
     throw;
   }

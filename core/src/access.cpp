@@ -61,17 +61,15 @@ const Operation* AccessIndex::conflict(const Access& access) const {
   return first_other(read_, read_.lower_bound(begin - std::min(begin, longest_read_)));
 }
 
-void AccessIndex::insert(const Access& access) {
+AccessIndex::Entry AccessIndex::insert(const Access& access) {
   const std::uintptr_t begin = begin_of(access);
-  (access.writes ? written_ : read_)
-      .emplace(begin, Range{begin + access.tensor.bytes(), access.call});
+  const Range range{begin + access.tensor.bytes(), access.call};
   if (!access.writes) longest_read_ = std::max(longest_read_, access.tensor.bytes());
+  return {access.writes, (access.writes ? written_ : read_).emplace(begin, range)};
 }
 
-void AccessIndex::erase(const Access& access) {
-  Ranges& ranges = access.writes ? written_ : read_;
-  ranges.erase(std::find_if(ranges.lower_bound(begin_of(access)), ranges.end(),
-                            [&](const auto& entry) { return entry.second.call == access.call; }));
+void AccessIndex::erase(const Entry& entry) {
+  (entry.writes ? written_ : read_).erase(entry.place);
   if (read_.empty()) longest_read_ = 0;
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 constexpr std::size_t kShortTable = 12;
 constexpr std::size_t kLinesOfFamily = 5;
-constexpr std::size_t kMaxLines = 18;
+constexpr std::size_t kMaxLines = 15;
 
 std::string call_text(const Signature& call, std::string_view peer) {
   std::string text = fmt::format("{}{}", call.uneven ? "uneven " : "", name_of(call.kind));
@@ -93,7 +93,7 @@ std::vector<CallTable::Line> CallTable::lines_of(const Parties& parties) {
   std::vector<Line> lines;
   lines.reserve(parties.size());
   for (const auto& [cells, ranks] : parties) lines.push_back({sorted_set(ranks), cells});
-  std::ranges::sort(lines);
+  std::ranges::sort(lines, {}, &Line::order);
   return lines;
 }
 
@@ -134,7 +134,7 @@ std::vector<CallTable::Line> CallTable::lines(std::span<const int> blamed) const
     }
     all.insert(all.end(), lines.begin(), lines.end());
   }
-  std::ranges::sort(all);
+  std::ranges::sort(all, {}, &Line::order);
   return all;
 }
 

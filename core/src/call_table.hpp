@@ -1,11 +1,11 @@
 #pragma once
 
 #include <array>
-#include <compare>
 #include <map>
 #include <span>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -49,7 +49,12 @@ class CallTable {
   struct Line {
     std::vector<int> ranks;
     Cells cells;
-    auto operator<=>(const Line&) const = default;
+
+    /// Shorter calls first, which puts "recv from 9" before "recv from 10".
+    auto order() const {
+      return std::tuple<const std::vector<int>&, std::size_t, const Cells&>(ranks, cells[0].size(),
+                                                                            cells);
+    }
   };
 
   void add(std::string_view lead, const Signature& call, std::string remark);

@@ -65,7 +65,7 @@ void validate(const Fault& fault, const std::string& path, int size) {
   require(fault.rank >= 0 && fault.rank < size, path + ".rank", fault.rank, ranks);
   if (const std::optional<int> peer = fault.peer) {
     require(*peer >= 0 && *peer < size && *peer != fault.rank, path + ".peer", *peer,
-            "another rank, " + ranks);
+            *peer == fault.rank ? "another rank" : ranks);
   }
   require(fault.at_call.value_or(1) >= 1, path + ".at_call", fault.at_call.value_or(1),
           "at least 1");

@@ -53,15 +53,17 @@ std::string_view mismatch_hint(const Signature& call, std::string_view field) {
     return "transfers between two ranks meet in order, and both ends need one dtype and shape";
   }
   if (field == "kind" || field == "name" || field == "number") {
-    return "members make a group's collectives in one order; look for a swap, or a call that only "
+    return "members must make a group's collectives in one order; look for a swap, or a call that "
+           "only "
            "some make";
   }
-  if (field == "root") return "all members name the same root, counted within the group";
-  if (field == "batch") return "all members put the same collectives into a batch";
+  if (field == "root") return "all members must name the same root, counted within the group";
+  if (field == "batch") return "all members must put the same collectives into a batch";
   if (field == "rows" && call.kind == CallKind::AllToAll) {
     return "exchange the counts first, in an alltoall of send_rows";
   }
-  return "all members pass the same here; if they do, an earlier call is missing on some";
+  return "all members must pass the same; if these are different steps, some skipped an earlier "
+         "call";
 }
 
 }  // namespace
@@ -70,7 +72,8 @@ std::string format_ranks(std::vector<int> ranks) {
   ranks = sorted_set(std::move(ranks));
   std::span<const int> rest = ranks;
   std::vector<std::string> ranges;
-  while (!rest.empty() && ranges.size() < kMaxRanges) ranges.push_back(take_range(rest));
+  while (rest.size() == 1 || (!rest.empty() && ranges.size() < kMaxRanges))
+    ranges.push_back(take_range(rest));
   return fmt::format("{} {}{}", ranks.size() == 1 ? "rank" : "ranks", fmt::join(ranges, ", "),
                      rest.empty() ? "" : fmt::format(" and {} more", rest.size()));
 }
@@ -114,13 +117,13 @@ MismatchError mismatch_error(std::span<const Signature> calls) {
       blamed);
 }
 
-RaceError overwrite_error(const Operation& call) {
+RaceError overwrite_error(const Operation& call, bool output) {
   const Signature signature = signature_of(call);
   CallTable table;
   table.add(signature);
-  return RaceError(fmt::format("race: rank {} wrote into a buffer between its call and the wait{}\n"
-                               "hint: wait first, or give the call a clone",
-                               signature.rank, table.text()),
+  return RaceError(fmt::format("race: rank {} wrote into a call's {} before the wait{}\nhint: {}",
+                               signature.rank, output ? "output" : "input", table.text(),
+                               output ? "wait first" : "wait first, or give the call a clone"),
                    {signature.rank});
 }
 

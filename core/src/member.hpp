@@ -26,6 +26,9 @@ class Member {
   const std::shared_ptr<Rank>& rank() const { return rank_; }
   const std::shared_ptr<const Group>& group() const { return group_; }
 
+  /// How many it has made.
+  std::uint64_t collectives() const { return calls_; }
+
   calls::Caller at(CallSite site) const { return {group_, std::move(site)}; }
 
   void call(Operation operation) { rank_->call(numbered(alone(std::move(operation)))); }

@@ -50,7 +50,8 @@ std::optional<ProcessGroup> ProcessGroup::split(int color, int key, std::string 
   member_->call(std::move(call));
   if (color < 0) return std::nullopt;
 
-  joined->name = name.empty() ? fmt::format("{}/{}", this->name(), color) : std::move(name);
+  joined->name = name.empty() ? fmt::format("{}#{}/{}", this->name(), member_->collectives(), color)
+                              : std::move(name);
   rank->note_group(joined->id);
   return ProcessGroup(std::make_shared<detail::Member>(rank, *joined));
 }

@@ -2,8 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "finite.hpp"
 #include "member.hpp"
+#include "rankwise/detail/access.hpp"
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/posted.hpp"
 
@@ -30,13 +33,26 @@ CommunicationPrimitive& Rank::primitive() const {
 
 Pending Rank::submit(std::vector<Operation> operations, bool blocking) {
   if (std::exception_ptr cause = primitive().failure()) return {.error = std::move(cause)};
-  if (const auto error = check_finite_ ? find_non_finite(operations) : std::nullopt) {
+  if (const auto error = check_finite_ ? find_non_finite(operations) : std::nullopt;
+      error && !(simulated_ && conflicts_in_flight(operations))) {
     primitive_->abort(std::make_exception_ptr(*error));
     return {.error = primitive_->failure()};
   }
   auto request = std::make_shared<Request>(std::move(operations), blocking);
   primitive_->submit(request);
   return {.request = std::move(request)};
+}
+
+// Then a NaN is the simulator's poison, and its RaceError says more.
+bool Rank::conflicts_in_flight(const std::vector<Operation>& operations) const {
+  AccessIndex in_flight;
+  for (const auto& [id, pending] : unwaited_) {
+    for (const Access& access : accesses_of(pending->request->operations()))
+      in_flight.insert(access);
+  }
+  return std::ranges::any_of(accesses_of(operations), [&](const Access& access) {
+    return in_flight.conflict(access) != nullptr;
+  });
 }
 
 void Rank::call(std::vector<Operation> operations) {

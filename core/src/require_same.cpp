@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <numeric>
+#include <tuple>
 
 #include "call_table.hpp"
 #include "rankwise/detail/diagnosis.hpp"
@@ -82,8 +82,9 @@ Finding compare_values(const Talk& talk, const Tensor& own, int leader) {
   const auto index = (at - bytes.begin()) / static_cast<std::int64_t>(size_of(own.dtype()));
   const std::string mine = detail::element_text(own, index);
   const std::string theirs = detail::element_text(usual, index);
-  return finding_of(index, fmt::format("index {} is {}, not {}{}", index, mine, theirs,
-                                       mine == theirs ? " with the same bits" : ""));
+  return finding_of(index, mine == theirs
+                               ? fmt::format("index {} is {}, but with other bits", index, mine)
+                               : fmt::format("index {} is {}, not {}", index, mine, theirs));
 }
 
 Finding compare_layouts(const Talk& talk, const std::string& own, int leader) {
@@ -103,9 +104,14 @@ MismatchError report(const Talk& talk, const Tensor& tensor, const std::vector<F
     if (text.front() != '\0') parties[{index, text.data()}].push_back(rank);
   }
 
+  std::vector<std::tuple<std::int64_t, std::vector<int>, std::string>> sorted;
+  sorted.reserve(parties.size());
+  for (const auto& [finding, ranks] : parties)
+    sorted.emplace_back(finding.first, detail::sorted_set(ranks), finding.second);
+  std::ranges::sort(sorted);
   std::vector<std::pair<std::string, std::string>> lines;
-  for (const auto& [finding, ranks] : parties) {
-    if (lines.size() < kMaxLines) lines.emplace_back(detail::format_ranks(ranks), finding.second);
+  for (const auto& [index, ranks, finding] : sorted) {
+    if (lines.size() < kMaxLines) lines.emplace_back(detail::format_ranks(ranks), finding);
   }
   std::size_t width = 0;
   for (const auto& line : lines) width = std::max(width, line.first.size());
@@ -119,7 +125,7 @@ MismatchError report(const Talk& talk, const Tensor& tensor, const std::vector<F
   if (parties.size() > kMaxLines) {
     text += fmt::format("\n  ... and {} more lines", parties.size() - kMaxLines);
   }
-  text += "\nhint: look for a seed, an input or an update that differs by rank";
+  text += "\nhint: look for a seed, an input or an update that differs by rank, or a missing wait";
 
   // Without a majority, nothing says which side is wrong.
   if (blamed.size() >= usual.size()) blamed.insert(blamed.end(), usual.begin(), usual.end());
@@ -155,6 +161,11 @@ void require_same(const ProcessGroup& group, const Tensor& tensor, CallSite site
   }
   talk.broadcast(text);
   talk.broadcast(blamed);
+  try {
+    group.barrier(
+        site);  // The first member to throw may end the world, but not before all know why.
+  } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): that member has thrown already.
+  }
   throw MismatchError(text, std::move(blamed));
 }
 

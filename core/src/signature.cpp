@@ -14,22 +14,25 @@ constexpr std::size_t kMaxLabelBytes = 255;
 
 /// A long list ends in a hash (FNV-1a) of all its counts.
 std::string list_rows(std::span<const std::int64_t> rows) {
-  constexpr std::size_t kShown = 16;
-  if (rows.size() <= kShown) return fmt::format("rows [{}]", fmt::join(rows, ", "));
+  if (rows.size() <= kRowsShown) return fmt::format("rows [{}]", fmt::join(rows, ", "));
   std::uint64_t hash = 0xcbf29ce484222325U;
   for (const std::byte byte : std::as_bytes(rows)) {
     hash = (hash ^ static_cast<std::uint64_t>(byte)) * 0x100000001b3U;
   }
-  return fmt::format("rows [{}, ... {:016x}]", fmt::join(rows.first(kShown), ", "), hash);
+  return fmt::format("rows [{}, ... {:016x}]", fmt::join(rows.first(kRowsShown), ", "), hash);
 }
 
 std::string rows_of(const Operation& call) {
   if (call.send_rows.empty()) return "";
   if (call.kind == CallKind::AllToAll) return "rows";
-  return list_rows(call.kind == CallKind::AllGather ? call.recv_rows : call.send_rows);
+  return list_rows(shared_rows(call));
 }
 
 }  // namespace
+
+std::span<const std::int64_t> shared_rows(const Operation& call) {
+  return call.kind == CallKind::AllGather ? call.recv_rows : call.send_rows;
+}
 
 Signature signature_of(const Operation& alltoall, std::int64_t pair_rows) {
   Signature signature = signature_of(alltoall);

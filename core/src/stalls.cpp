@@ -49,7 +49,9 @@ std::string table_text(const WaitGraph& graph, const Reports& reports,
       if (remark.empty()) remark = waiting_for(*wait.absent);
       table.add(open.call, remark);
     } else if (wait.reason == Wait::For::Peer) {
-      table.add(open.call, open.awaited ? "" : "(not yet waited for)");
+      table.add(open.call, !open.awaited   ? "(not yet waited for)"
+                           : open.blocking ? ""
+                                           : "(started, and now waited for)");
     } else if (wait.reason == Wait::For::EarlierCall) {
       table.add(open.call, "(behind an earlier collective)");
     } else if (open.awaited) {
@@ -88,7 +90,7 @@ Orphans find_orphans(const WaitGraph& graph, const Reports& reports) {
   for (const Wait& wait : graph.waits()) {
     const OpenCall& open = *wait.open;
     bool orphaned = open.held_by && note_gone(*open.held_by);
-    if (wait.reason == Wait::For::Peer && open.awaited) orphaned = note_gone({open.call.peer});
+    if (wait.reason == Wait::For::Peer) orphaned = note_gone({open.call.peer});
     if (wait.reason == Wait::For::Members) {
       if (!groups.contains(wait.absent)) groups[wait.absent] = note_gone(*wait.absent);
       orphaned = groups[wait.absent];
@@ -115,42 +117,64 @@ std::string_view orphans_hint(const Orphans& orphans) {
                               "early return, or a wrong peer";
 }
 
-/// Two ranks need no such line.
-std::string cycle_line(const std::vector<const Signature*>& cycle) {
-  constexpr std::ptrdiff_t kShown = 8;
+using Cycle = std::vector<const OpenCall*>;
+
+/// Where the table may not show who waits for whom.
+std::string cycle_text(const Cycle& cycle, std::size_t knotted_ranks) {
+  constexpr std::size_t kShown = 8;
+  if (cycle.size() <= 3 && knotted_ranks > kShown) {
+    CallTable table;
+    for (std::size_t i = 0; i < cycle.size(); ++i) {
+      table.add(cycle[i]->call, waiting_for({cycle[(i + 1) % cycle.size()]->call.rank}));
+    }
+    return "\nthe shortest cycle found:" + table.text();
+  }
   if (cycle.size() <= 2) return "";
   std::vector<std::string> steps;
   steps.reserve(cycle.size());
-  for (const Signature* call : cycle) steps.push_back(std::to_string(call->rank));
-  if (std::ssize(steps) > kShown) {
-    *steps.erase(steps.begin() + kShown / 2, steps.end() - 2) = "...";
-  }
+  for (const OpenCall* open : cycle) steps.push_back(std::to_string(open->call.rank));
+  if (steps.size() > kShown) *steps.erase(steps.begin() + kShown / 2, steps.end() - 2) = "...";
   return fmt::format("\ncycle: rank {} -> {}", fmt::join(steps, " -> "), steps.front());
 }
 
-std::string_view cycle_hint(const std::vector<const Signature*>& cycle) {
+std::string_view cycle_hint(const Cycle& cycle) {
   const auto count = [&](CallKind kind) {
-    return static_cast<std::size_t>(std::ranges::count(cycle, kind, &Signature::kind));
+    return static_cast<std::size_t>(
+        std::ranges::count(cycle, kind, [](const OpenCall* open) { return open->call.kind; }));
   };
   const std::size_t sends = count(CallKind::Send);
   const std::size_t receives = count(CallKind::Recv);
-  if (sends == cycle.size()) {
-    return "a send may block until its receive is posted; use isend, or receive first on one side";
-  }
-  if (receives == cycle.size()) {
-    return "each rank waits to receive before it sends; use irecv, or send first on one side";
-  }
   if (sends + receives == 0) {
-    return "a rank's collectives meet in the order in which it makes them, across all its groups; "
-           "keep one order on all ranks";
+    return "a rank's collectives meet in its own order, across all groups; look for one that a "
+           "rank "
+           "skips, or makes too late";
   }
   if (sends + receives < cycle.size()) {
     return "a rank is in a collective before it has made its end of a transfer; start that end "
            "first, with isend or irecv";
   }
-  return cycle.size() == 2 ? "a send and its receive meet only within one group"
-                           : "check each transfer's peer and group; or start all with isend and "
-                             "irecv, and then wait";
+  if (sends == 1 && receives == 1) return "a send and its receive meet only within one group";
+  if (std::ranges::all_of(cycle, &OpenCall::blocking)) {
+    if (receives == 0)
+      return "a send may block until its receive is posted; use isend, or receive first on one "
+             "side";
+    if (sends == 0)
+      return "each rank waits to receive before it sends; use irecv, or send first on one side";
+  }
+  return "check each transfer's peer, and start all of them before the first wait; a handle that "
+         "is dropped waits too";
+}
+
+std::string polling_note(const Reports& reports, const std::vector<int>& blamed) {
+  std::vector<int> ranks;
+  for (const int rank : blamed) {
+    if (reports.at(rank).polls) ranks.push_back(rank);
+  }
+  if (ranks.empty()) return "";
+  return fmt::format(
+      "\nnote: {} called test() {} times in a row; if work lies between them, declare it with "
+      "elapse",
+      name_ranks(ranks), kMaxVainPolls);
 }
 
 }  // namespace
@@ -176,8 +200,9 @@ std::optional<DeadlockError> find_deadlock(const Reports& reports) {
       blamed.insert(blamed.end(), knot.begin(), knot.end());
     findings.push_back(name_ranks(blamed) + " wait for each other");
     if (knots.size() > 1) findings.back() += fmt::format(", in {} separate cycles", knots.size());
-    const std::vector<const Signature*> cycle = graph.cycle();
-    advice = fmt::format("{}\nhint: {}", cycle_line(cycle), cycle_hint(cycle));
+    const Cycle cycle = graph.cycle();
+    advice = fmt::format("{}{}\nhint: {}", cycle_text(cycle, blamed.size()),
+                         polling_note(reports, blamed), cycle_hint(cycle));
   }
   if (!orphans.gone.empty()) {
     blamed.insert(blamed.end(), orphans.gone.begin(), orphans.gone.end());
@@ -212,6 +237,13 @@ TimeoutError unfinished_error(const Reports& silent) {
 
 std::string stuck_notice(const Reports& silent, std::chrono::nanoseconds waited) {
   const auto [ranks, table] = last_calls(silent);
+  if (silent.begin()->second.polls) {
+    return fmt::format(
+        "rankwise: no call has ended for over {}, amid polling by {}{}\n"
+        "hint: no error; but if they poll each other, that ends only at the timeout, in virtual "
+        "time\n",
+        format_duration(waited), name_ranks(ranks), table);
+  }
   return fmt::format(
       "rankwise: still waiting for {}, in the program's own code for over {}{}\n"
       "hint: no error, unless it waits for another rank on a lock or a flag: that never ends\n",

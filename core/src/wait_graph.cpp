@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "call_table.hpp"
 
@@ -23,7 +24,8 @@ WaitGraph::WaitGraph(const Reports& reports) : reports_(reports) {
     }
     add_collectives(rank);
   }
-  add_transfers();
+  match_transfers();
+  add_transfer_edges();
 }
 
 int WaitGraph::add_node(Node node) {
@@ -50,7 +52,7 @@ const OpenCall* WaitGraph::first_collective(int rank) const {
 }
 
 // On each route, the k-th send meets the k-th receive.
-void WaitGraph::add_transfers() {
+void WaitGraph::match_transfers() {
   std::map<Route, std::array<std::vector<const OpenCall*>, 2>> routes;
   for (const auto& [rank, report] : reports_) {
     for (const OpenCall& open : report.calls) {
@@ -69,12 +71,15 @@ void WaitGraph::add_transfers() {
       }
     }
   }
+}
+
+void WaitGraph::add_transfer_edges() {
   for (const Wait& wait : waits_) {
     if (wait.reason != Wait::For::Peer || !wait.open->awaited) continue;
     const Signature& call = wait.open->call;
     const int from = node_of(Node::Kind::Code, call.rank);
     const int to = node_of(Node::Kind::Code, call.peer);
-    if (edge_calls_.try_emplace({from, to}, &call).second) graph_.add_edge(from, to);
+    if (edge_calls_.try_emplace({from, to}, wait.open).second) graph_.add_edge(from, to);
   }
 }
 
@@ -84,7 +89,7 @@ void WaitGraph::add_collectives(int rank) {
   const Gathering& group = gathering(*first);
   const int queue = node_of(Node::Kind::Queue, rank);
   graph_.add_edge(queue, group.node);
-  edge_calls_[{queue, group.node}] = &first->call;
+  edge_calls_[{queue, group.node}] = first;
   waits_.push_back(
       {first, group.absent.empty() ? Wait::For::Nothing : Wait::For::Members, &group.absent});
 
@@ -130,19 +135,36 @@ std::vector<std::vector<int>> WaitGraph::knots() const {
   return knots;
 }
 
-std::vector<const Signature*> WaitGraph::cycle() const {
-  int start = static_cast<int>(nodes_.size());
-  for (const std::vector<int>& knot : graph_.knots())
-    start = std::min(start, std::ranges::min(knot));
-  if (start == std::ssize(nodes_)) return {};
+// A search from every node would be quadratic. A group that lacks few members points at them.
+std::vector<int> WaitGraph::likely_starts() const {
+  constexpr std::size_t kGroupsToTry = 16;
+  std::set<int> knotted;
+  for (const std::vector<int>& knot : graph_.knots()) knotted.insert(knot.begin(), knot.end());
+  if (knotted.empty()) return {};
 
-  const std::vector<int> nodes = graph_.shortest_cycle(start);
-  std::vector<const Signature*> calls;
-  for (std::size_t i = 0; i < nodes.size(); ++i) {
-    const auto edge = edge_calls_.find({nodes[i], nodes[(i + 1) % nodes.size()]});
-    if (edge != edge_calls_.end()) calls.push_back(edge->second);
+  std::set<std::pair<std::size_t, int>> groups;
+  for (const auto& [key, group] : gatherings_) {
+    if (knotted.contains(group.node)) groups.emplace(group.absent.size(), group.node);
   }
-  return calls;
+  std::vector starts{*knotted.begin()};
+  for (const auto& [absent, node] : groups) {
+    if (starts.size() <= kGroupsToTry) starts.push_back(node);
+  }
+  return starts;
+}
+
+std::vector<const OpenCall*> WaitGraph::cycle() const {
+  std::vector<const OpenCall*> shortest;
+  for (const int start : likely_starts()) {
+    const std::vector<int> nodes = graph_.shortest_cycle(start);
+    std::vector<const OpenCall*> calls;
+    for (std::size_t i = 0; i < nodes.size(); ++i) {
+      const auto edge = edge_calls_.find({nodes[i], nodes[(i + 1) % nodes.size()]});
+      if (edge != edge_calls_.end()) calls.push_back(edge->second);
+    }
+    if (shortest.empty() || calls.size() < shortest.size()) shortest = std::move(calls);
+  }
+  return shortest;
 }
 
 std::vector<int> WaitGraph::holdouts(int rank) const {

@@ -37,8 +37,8 @@ class WaitGraph {
 
   /// Each set of ranks that all wait for each other.
   std::vector<std::vector<int>> knots() const;
-  /// A shortest chain of calls, each waiting for the rank of the next, and the last for the first.
-  std::vector<const Signature*> cycle() const;
+  /// A short chain of calls, each waiting for the rank of the next, and the last for the first.
+  std::vector<const OpenCall*> cycle() const;
   /// The ranks that `rank` waits for, directly or not, and that wait for nobody themselves.
   std::vector<int> holdouts(int rank) const;
 
@@ -61,16 +61,18 @@ class WaitGraph {
   int node_of(Node::Kind kind, int rank);
   const std::vector<OpenCall>& calls_of(int rank) const;
   const OpenCall* first_collective(int rank) const;
-  void add_transfers();
+  void match_transfers();
+  void add_transfer_edges();
   void add_collectives(int rank);
   const Gathering& gathering(const OpenCall& first);
+  std::vector<int> likely_starts() const;
 
   const Reports& reports_;
   Digraph graph_;
   std::vector<Node> nodes_;
   std::map<std::pair<Node::Kind, int>, int> node_ids_;
   std::map<GroupKey, Gathering> gatherings_;
-  std::map<std::pair<int, int>, const Signature*> edge_calls_;
+  std::map<std::pair<int, int>, const OpenCall*> edge_calls_;
   std::vector<Wait> waits_;
 };
 

@@ -1,3 +1,6 @@
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <array>
 
 #include "meeting.hpp"
@@ -18,6 +21,18 @@ void check_rows(const Operation& sender, const Operation& receiver) {
       std::array{signature_of(sender, sent), signature_of(receiver, expected)});
 }
 
+/// In place of a long list of counts, the first at which member `odd` differs from member 0.
+void show_one_count(const Meeting& meeting, std::ptrdiff_t odd, std::vector<Signature>& calls) {
+  const auto rows = [&](std::ptrdiff_t member) {
+    return detail::shared_rows(*meeting[member].call);
+  };
+  const auto index = std::ranges::mismatch(rows(0), rows(odd)).in1 - rows(0).begin();
+  for (std::ptrdiff_t member = 0; member < std::ssize(calls); ++member) {
+    if (rows(member).empty()) continue;
+    calls[member].rows = fmt::format("rows[{}] = {}", index, rows(member)[index]);
+  }
+}
+
 }  // namespace
 
 void check_agreement(const Meeting& meeting) {
@@ -28,7 +43,11 @@ void check_agreement(const Meeting& meeting) {
   calls.reserve(meeting.size());
   for (const Posted& posted : meeting) calls.push_back(signature_of(*posted.call));
   for (const Signature& call : calls) {
-    if (detail::difference(calls.front(), call)) throw detail::mismatch_error(calls);
+    const std::optional<std::string_view> field = detail::difference(calls.front(), call);
+    if (!field) continue;
+    if (field == "rows" && meeting.size() > detail::kRowsShown)
+      show_one_count(meeting, &call - calls.data(), calls);
+    throw detail::mismatch_error(calls);
   }
   if (!calls.front().uneven || first.kind != CallKind::AllToAll) return;
   for (const Posted& sender : meeting) {

@@ -4,30 +4,41 @@
 
 #include <algorithm>
 #include <climits>
-#include <cmath>
 #include <limits>
 
 #include "rankwise/detail/access.hpp"
+#include "rankwise/detail/config_support.hpp"
 
 namespace rankwise::sim {
 namespace {
 
 using enum Fault::Kind;
 
-bool has_output(const Operation& call) {
-  return detail::writes(call) && call.out.numel() > 0 && call.out.data() != nullptr;
+/// The memory that the call writes on its own rank.
+std::vector<Tensor> outputs_of(const Operation& call) {
+  std::vector<Tensor> outputs;
+  for (const detail::Access& access : detail::accesses_of({&call, 1})) {
+    if (access.writes) outputs.push_back(access.tensor);
+  }
+  return outputs;
 }
 
-bool moves_data(const Operation& call) {
+/// An alltoall that only gives is passed over, as a receiver's output may hold none of its data.
+bool can_be_flipped(const Operation& call) {
   if (call.kind == CallKind::Split || call.group->size() == 1) return false;
-  return has_output(call) || (call.in.numel() > 0 && call.in.data() != nullptr);
+  if (!outputs_of(call).empty()) return true;
+  return call.kind != CallKind::AllToAll && !detail::accesses_of({&call, 1}).empty();
 }
 
-void flip(const Tensor& tensor, std::uint64_t bit) {
+void flip(const std::vector<Tensor>& outputs, std::uint64_t bit) {
   // A bool has one bit: any other value of its byte would be undefined.
-  if (tensor.dtype() == DType::Bool) bit = bit % tensor.numel() * CHAR_BIT;
-  static_cast<std::byte*>(tensor.data())[bit / CHAR_BIT % tensor.bytes()] ^= std::byte{1}
-                                                                             << (bit % CHAR_BIT);
+  const std::uint64_t bits_in_byte = outputs.front().dtype() == DType::Bool ? 1 : CHAR_BIT;
+  std::size_t total = 0;
+  for (const Tensor& output : outputs) total += output.bytes();
+  std::size_t byte = bit / bits_in_byte % total;
+  auto output = outputs.begin();
+  for (; byte >= output->bytes(); ++output) byte -= output->bytes();
+  static_cast<std::byte*>(output->data())[byte] ^= std::byte{1} << (bit % bits_in_byte);
 }
 
 }  // namespace
@@ -40,6 +51,11 @@ std::optional<Slowdown> Faults::Planned::slowdown() const {
   if (!begin || fault.kind == Crash || fault.kind == FlipBit) return std::nullopt;
   return Slowdown{*begin, fault.duration ? *begin + *fault.duration : kNever,
                   fault.factor.value_or(std::numeric_limits<double>::infinity())};
+}
+
+bool Faults::Planned::in_effect(Time time) const {
+  const std::optional<Slowdown> span = slowdown();
+  return span && span->begin <= time && time < span->end;
 }
 
 bool Faults::Planned::slows(const Meeting& meeting) const {
@@ -60,7 +76,7 @@ bool Faults::note_call(const Operation& call, Time now) {
       planned.begin = now;
     }
     if (planned.fault.kind == FlipBit && planned.victim == nullptr &&
-        planned.begin.value_or(kNever) <= now && moves_data(call)) {
+        planned.begin.value_or(kNever) <= now && can_be_flipped(call)) {
       planned.victim = &call;
     }
   }
@@ -101,12 +117,21 @@ void Faults::add_slowdowns(const Meeting& meeting, std::vector<Slowdown>& slowdo
 
 void Faults::add_holders(const Meeting& meeting, Time time, std::vector<int>& ranks) const {
   for (const Planned& planned : planned_) {
-    if (!planned.slows(meeting)) continue;
-    const auto [begin, end, factor] = *planned.slowdown();
-    if (time < begin || time >= end || !std::isinf(factor)) continue;
+    if (!planned.slows(meeting) || !planned.in_effect(time)) continue;
     ranks.push_back(planned.fault.rank);
     if (planned.fault.peer) ranks.push_back(*planned.fault.peer);
   }
+}
+
+std::string Faults::note(Time time) const {
+  for (const Planned& planned : planned_) {
+    if (!planned.in_effect(time)) continue;
+    const Fault& fault = planned.fault;
+    return fmt::format("\nnote: the fault {} is in effect on rank {}{}",
+                       detail::kFaultKinds[static_cast<std::size_t>(fault.kind)], fault.rank,
+                       fault.peer ? fmt::format(", toward rank {}", *fault.peer) : "");
+  }
+  return "";
 }
 
 // A rank that only gives, as in a send, has the bit flipped at the first member that receives.
@@ -114,9 +139,10 @@ void Faults::corrupt(const Operation& own, const Meeting& meeting) {
   const auto is_due = [&](const Planned& planned) { return planned.victim == &own; };
   for (const Planned& planned : planned_) {
     if (!is_due(planned)) continue;
-    const auto receiver = std::ranges::find_if(
-        meeting, [](const Posted& posted) { return has_output(*posted.call); });
-    flip(has_output(own) ? own.out : receiver->call->out, planned.fault.bit.value_or(0));
+    std::vector<Tensor> outputs = outputs_of(own);
+    for (auto member = meeting.begin(); outputs.empty(); ++member)
+      outputs = outputs_of(*member->call);
+    flip(outputs, planned.fault.bit.value_or(0));
   }
   std::erase_if(planned_, is_due);
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -31,8 +32,10 @@ class Faults {
 
   /// Adds what slows a meeting in which this rank takes part.
   void add_slowdowns(const Meeting& meeting, std::vector<Slowdown>& slowdowns) const;
-  /// Adds the ranks to blame if that meeting stands still at `time`.
+  /// Adds the ranks to blame if that meeting is slowed at `time`.
   void add_holders(const Meeting& meeting, Time time, std::vector<int>& ranks) const;
+  /// A line for a timeout's message, if a fault delays the rank at `time`.
+  std::string note(Time time) const;
   /// Flips the bits that are due in `own`, once its meeting has moved the data.
   void corrupt(const Operation& own, const Meeting& meeting);
 
@@ -43,6 +46,7 @@ class Faults {
     const Operation* victim = nullptr;  // FlipBit
 
     std::optional<Slowdown> slowdown() const;
+    bool in_effect(Time time) const;
     bool slows(const Meeting& meeting) const;
   };
 

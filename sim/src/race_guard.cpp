@@ -20,29 +20,43 @@ void fill(const Tensor& tensor, Bits bits) {
 }
 
 /// Floats get a signalling NaN. Arithmetic makes it quiet, so `x *= 2` shows as a write too.
-void poison(const Tensor& tensor, bool bool_poison) {
+void poison(const Tensor& tensor, std::uint64_t flavor) {
+  const auto payload = static_cast<std::uint16_t>(1 + flavor % 61);  // BFloat16 has 6 bits for it.
   switch (tensor.dtype()) {
     case DType::Bool:
-      return fill(tensor, bool_poison);
+      return fill(tensor, flavor % 2 == 0);
     case DType::Float16:
-      return fill<std::uint16_t>(tensor, 0x7da5);
+      return fill<std::uint16_t>(tensor, 0x7c00U | payload);
     case DType::BFloat16:
-      return fill<std::uint16_t>(tensor, 0x7fa5);
+      return fill<std::uint16_t>(tensor, 0x7f80U | payload);
     case DType::Float32:
-      return fill<std::uint32_t>(tensor, 0x7fa5'a5a5);
+      return fill<std::uint32_t>(tensor, 0x7f80'0000U | payload);
     case DType::Float64:
-      return fill<std::uint64_t>(tensor, 0x7ff5'a5a5'a5a5'a5a5);
+      return fill<std::uint64_t>(tensor, 0x7ff0'0000'0000'0000U | payload);
     default:
-      std::memset(tensor.data(), 0xa5, tensor.bytes());
+      std::memset(tensor.data(), 0xa4 + payload, tensor.bytes());
   }
 }
 
+/// The view of `copy` that `part` is of `whole`.
+Tensor same_part(const Tensor& part, const Tensor& whole, const Tensor& copy) {
+  const std::int64_t first =
+      (static_cast<std::byte*>(part.data()) - static_cast<std::byte*>(whole.data())) /
+      static_cast<std::int64_t>(size_of(part.dtype()));
+  return detail::flat(copy)
+      .slice(first, first + part.numel())
+      .reshape(part.shape())
+      .named(part.name());
+}
+
+/// A call in place stays one: there, one tensor lies within the other.
 std::vector<Operation> on_copies(std::vector<Operation> calls) {
   for (Operation& call : calls) {
-    const bool in_place = detail::same_memory(call.in, call.out);
-    call.in = call.in.clone();
-    call.out =
-        in_place ? call.in.reshape(call.out.shape()).named(call.out.name()) : call.out.clone();
+    Tensor& larger = call.in.bytes() < call.out.bytes() ? call.out : call.in;
+    Tensor& smaller = &larger == &call.in ? call.out : call.in;
+    Tensor copy = larger.clone();
+    smaller = detail::overlap(smaller, larger) ? same_part(smaller, larger, copy) : smaller.clone();
+    larger = std::move(copy);
   }
   return calls;
 }
@@ -52,13 +66,16 @@ struct Flight {
   std::shared_ptr<Request> request;
   std::shared_ptr<Request> copy;
   std::vector<Access> accesses;
-  std::vector<std::uint64_t> fingerprints;  // One for each access.
+  // One of each for each access.
+  std::vector<std::uint64_t> fingerprints;
+  std::vector<detail::AccessIndex::Entry> entries;
 };
 
 class RaceGuard final : public CommunicationPrimitive {
  public:
-  RaceGuard(std::unique_ptr<CommunicationPrimitive> rank, Originals& originals, bool bool_poison)
-      : rank_(std::move(rank)), originals_(originals), bool_poison_(bool_poison) {}
+  RaceGuard(std::unique_ptr<CommunicationPrimitive> rank, Originals& originals,
+            std::uint64_t flavor)
+      : rank_(std::move(rank)), originals_(originals), flavor_(flavor) {}
 
   void submit(std::shared_ptr<Request> request) override {
     if (!flights_.empty()) check_conflicts(*request);
@@ -68,11 +85,11 @@ class RaceGuard final : public CommunicationPrimitive {
                   .copy = std::make_shared<Request>(on_copies(request->operations()), false),
                   .accesses = detail::accesses_of(request->operations())};
     for (const Access& access : flight.accesses) {
-      if (access.writes) poison(access.tensor, bool_poison_);
+      if (access.writes) poison(access.tensor, flavor_);
     }
     for (const Access& access : flight.accesses) {
       flight.fingerprints.push_back(detail::fingerprint(access.tensor));
-      in_flight_.insert(access);
+      flight.entries.push_back(in_flight_.insert(access));
     }
     originals_.emplace(flight.copy.get(), request.get());
     rank_->submit(flights_.emplace(request.get(), std::move(flight)).first->second.copy);
@@ -84,7 +101,7 @@ class RaceGuard final : public CommunicationPrimitive {
     const Flight& flight = found->second;
     rank_->wait(*flight.copy, deadline);
     land(flight);
-    for (const Access& access : flight.accesses) in_flight_.erase(access);
+    for (const auto& entry : flight.entries) in_flight_.erase(entry);
     originals_.erase(flight.copy.get());
     flights_.erase(found);
   }
@@ -117,7 +134,7 @@ class RaceGuard final : public CommunicationPrimitive {
     for (std::size_t i = 0; i < flight.accesses.size() && !failure(); ++i) {
       const Access& access = flight.accesses[i];
       if (detail::fingerprint(access.tensor) == flight.fingerprints[i]) continue;
-      rank_->abort(std::make_exception_ptr(detail::overwrite_error(*access.call)));
+      rank_->abort(std::make_exception_ptr(detail::overwrite_error(*access.call, access.writes)));
       error = failure();
     }
     const bool abandoned = flight.request->abandoned();
@@ -132,7 +149,7 @@ class RaceGuard final : public CommunicationPrimitive {
 
   std::unique_ptr<CommunicationPrimitive> rank_;
   Originals& originals_;
-  bool bool_poison_;
+  std::uint64_t flavor_;
   std::map<const Request*, Flight> flights_;
   detail::AccessIndex in_flight_;
 };
@@ -140,8 +157,8 @@ class RaceGuard final : public CommunicationPrimitive {
 }  // namespace
 
 std::unique_ptr<CommunicationPrimitive> with_race_guard(
-    std::unique_ptr<CommunicationPrimitive> rank, Originals& originals, bool bool_poison) {
-  return std::make_unique<RaceGuard>(std::move(rank), originals, bool_poison);
+    std::unique_ptr<CommunicationPrimitive> rank, Originals& originals, std::uint64_t flavor) {
+  return std::make_unique<RaceGuard>(std::move(rank), originals, flavor);
 }
 
 }  // namespace rankwise::sim

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
 
@@ -15,7 +16,8 @@ using Originals = std::map<const Request*, const Request*>;
 /// An i-call runs on copies. Meanwhile the caller's outputs hold poison, so that no early read can
 /// pass by luck, and at the wait all its buffers must be as they were left, or it is a RaceError.
 /// So is a call that conflicts with one in flight. A blocking call is neither copied nor scanned.
+/// `flavor` picks the poison's bits.
 std::unique_ptr<CommunicationPrimitive> with_race_guard(
-    std::unique_ptr<CommunicationPrimitive> rank, Originals& originals, bool bool_poison);
+    std::unique_ptr<CommunicationPrimitive> rank, Originals& originals, std::uint64_t flavor);
 
 }  // namespace rankwise::sim

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <atomic>
 #include <exception>
 #include <memory>
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -33,15 +33,17 @@ struct Seat {
   Pause pause = Pause::None;
   const Request* awaited = nullptr;  ///< Wait, Idle
   Time deadline{};                   ///< Wait, Sleep, Idle
-  int vain_polls = 0;                ///< Idle: in a row, while the clock could not move.
+  std::set<const Request*> polled;   ///< Since it last did anything else.
+  int vain_polls = 0;                ///< In a row, while the clock could not move.
+  int free_polls = 0;                ///< Of those, the ones that it may yet make without parking.
   std::exception_ptr cause;          ///< Abort, Crash
   Faults faults;
   Originals originals;
   Semaphore turn;
 
-  // The watchdog reads these two while the rank runs.
-  std::atomic<bool> running = true;
-  std::optional<detail::Signature> last_call;  ///< Written by the scheduler.
+  // Under the world's mutex, as the watchdog reads them while the rank runs.
+  bool running = true;
+  std::optional<detail::Signature> last_call;
 };
 
 }  // namespace rankwise::sim

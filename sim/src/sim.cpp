@@ -33,19 +33,24 @@ class SimulatedRank final : public CommunicationPrimitive {
 
   void wait(const Request& request, Time deadline) override {
     if (detail::involves_others(request)) note_activity();
-    polled_.erase(&request);
+    lap_.erase(&request);
+    seat_.polled.erase(&request);
     await(Pause::Wait, request, deadline);
   }
 
   // A test costs no time. But a rank that asks about the same request again, having done nothing in
   // between, is in a polling loop, which would never end unless the clock moved.
   void poll(const Request& request, Time deadline) override {
-    const bool repeated = polled_.contains(&request);
-    if (repeated) polled_.clear();
-    polled_.insert(&request);
-    if (repeated) {
+    if (request.finished()) return;
+    const bool repeated = lap_.contains(&request);
+    if (repeated) lap_.clear();
+    lap_.insert(&request);
+    seat_.polled.insert(&request);
+    if (seat_.free_polls > 0) {
+      if (repeated) --seat_.free_polls;
+    } else if (repeated) {
       await(Pause::Idle, request, deadline);
-    } else if (!request.finished()) {
+    } else {
       sleep_until(seat_.clock);
     }
   }
@@ -99,15 +104,16 @@ class SimulatedRank final : public CommunicationPrimitive {
   }
 
   void note_activity() {
-    polled_.clear();
-    seat_.vain_polls = 0;
+    lap_.clear();
+    seat_.polled.clear();
+    seat_.vain_polls = seat_.free_polls = 0;
   }
 
   std::shared_ptr<World> world_;
   int rank_;
   Seat& seat_;
   Jitter jitter_;
-  std::set<const Request*> polled_;
+  std::set<const Request*> lap_;  // Those tested since the polling loop last came round.
 };
 
 Primitives ranks_of(const std::shared_ptr<World>& world, const Config& config) {
@@ -128,10 +134,11 @@ Primitives connect_unguarded(const Config& config) {
 Primitives connect(const Config& config) {
   const auto world = std::make_shared<World>(config);
   Primitives ranks = ranks_of(world, config);
-  // A bool has no spare value, so an early read of one is caught by trying both.
-  const bool bool_poison = config.seed % 2 == 0;
+  // With one poison for all, early reads would pass a comparison between ranks. And a bool has no
+  // spare value, so neighbours and seeds try both.
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    ranks[rank] = with_race_guard(std::move(ranks[rank]), world->seat(rank).originals, bool_poison);
+    ranks[rank] =
+        with_race_guard(std::move(ranks[rank]), world->seat(rank).originals, config.seed + rank);
   }
   return ranks;
 }

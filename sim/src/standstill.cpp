@@ -8,16 +8,19 @@
 namespace rankwise::sim {
 namespace {
 
-constexpr int kMaxVainPolls = 10'000;
-
 /// Some ranks may be in a deadlock while others keep the clock going. A search for it costs about
 /// as much as waking every rank once, so it is made only after this many wakes, and 16 a rank.
 constexpr std::uint64_t kWakesBetweenSearches = 10'000;
 
-bool is_awaited(const Posted& posted, const Request& awaited) {
-  if (posted.call->part_of == nullptr) return posted.request.get() == &awaited;
-  return std::ranges::any_of(awaited.operations(),
+bool is_part_of(const Posted& posted, const Request* request) {
+  if (posted.call->part_of == nullptr) return posted.request.get() == request;
+  return std::ranges::any_of(request->operations(),
                              [&](const Operation& call) { return &call == posted.call->part_of; });
+}
+
+bool is_awaited(const Posted& posted, const Seat& seat) {
+  return is_part_of(posted, seat.awaited) ||
+         (seat.pause == Pause::Idle && seat.polled.contains(posted.request.get()));
 }
 
 void throw_any_deadlock(const detail::Reports& reports) {
@@ -30,7 +33,7 @@ void throw_any_deadlock(const detail::Reports& reports) {
 bool World::may_advance_to(Time next) {
   if (wakes_ - wakes_at_search_ > kWakesBetweenSearches + 16 * seats_.size()) {
     wakes_at_search_ = wakes_;
-    throw_any_deadlock(reports(/*pollers_wait=*/false));
+    throw_any_deadlock(reports(Occasion::Search));
   }
   const Time deadline = deadlines_.empty() ? kNever : deadlines_.begin()->first;
   if (next <= deadline && next != kNever) return true;
@@ -45,7 +48,7 @@ void World::handle_standstill() {
     return;
   }
   if (wake_pollers()) return;
-  detail::Reports all = reports(/*pollers_wait=*/true);
+  detail::Reports all = reports(Occasion::Standstill);
   // Under with_collectives(), a rank may await a request that never reached the simulator.
   for (auto& [rank, report] : all) {
     if (std::ranges::any_of(report.calls, &detail::OpenCall::awaited)) continue;
@@ -55,42 +58,68 @@ void World::handle_standstill() {
 }
 
 // Before a deadlock or a timeout is declared, ranks that poll get the chance to give up and do
-// something else.
+// something else. They keep within an eighth of each other's count, and so park about 70 times.
 bool World::wake_pollers() {
   for (const int rank : std::set(idle_)) {
-    if (++seats_[rank].vain_polls < kMaxVainPolls) make_ready(rank);
+    Seat& seat = seats_[rank];
+    if (seat.vain_polls + 1 >= detail::kMaxVainPolls) continue;
+    seat.free_polls = std::min(seat.vain_polls / 8, detail::kMaxVainPolls - seat.vain_polls - 2);
+    seat.vain_polls += 1 + seat.free_polls;
+    make_ready(rank);
   }
   return !ready_.empty();
 }
 
 void World::time_out() {
-  throw_any_deadlock(reports(/*pollers_wait=*/false));
+  throw_any_deadlock(reports(Occasion::LastSearch));
   if (!deadlines_.empty() && deadlines_.begin()->first != kNever) {
     const auto [deadline, rank] = *deadlines_.begin();
     now_ = deadline;
-    throw detail::timeout_error(*seats_[rank].awaited, reports(/*pollers_wait=*/true));
+    const TimeoutError error =
+        detail::timeout_error(*seats_[rank].awaited, reports(Occasion::Timeout));
+    std::string note;
+    for (const int blamed : error.ranks()) {
+      if (note.empty()) note = seats_[blamed].faults.note(now_);
+    }
+    throw TimeoutError(error.what() + note, error.ranks());
   }
   // All who have not finished are frozen for ever.
-  detail::Reports frozen = reports(/*pollers_wait=*/false);
+  detail::Reports frozen = reports(Occasion::Timeout);
   std::erase_if(frozen, [](const auto& entry) { return entry.second.finished; });
   throw detail::unfinished_error(frozen);
 }
 
-detail::Reports World::reports(bool pollers_wait) const {
+bool World::is_waiting(int rank, Occasion occasion) const {
+  const Seat& seat = seats_[rank];
+  if (occasion == Occasion::Timeout && (seat.clock > now_ || seat.faults.thaw(now_) > now_))
+    return false;
+  if (seat.pause != Pause::Idle || occasion == Occasion::Search) return seat.pause == Pause::Wait;
+  return occasion != Occasion::LastSearch || seat.polled.size() == 1;
+}
+
+detail::Reports World::reports(Occasion occasion) const {
   detail::Reports reports;
+  std::vector<bool> waits;
   for (int rank = 0; rank < std::ssize(seats_); ++rank) {
     const Seat& seat = seats_[rank];
-    reports[rank] = {.finished = seat.pause == Pause::Finish, .last_call = seat.last_call};
+    waits.push_back(is_waiting(rank, occasion));
+    reports[rank] = {.finished = seat.pause == Pause::Finish,
+                     .polls = seat.pause == Pause::Idle && waits.back(),
+                     .last_call = seat.last_call};
   }
+  // A rank that has run ahead of the clock has made calls that are yet to be matched.
+  for (const auto& [key, event] : events_) {
+    if (const auto* posted = std::get_if<Posted>(&event)) waits[posted->rank()] = false;
+  }
+
   const auto add = [&](const Posted& posted) -> detail::OpenCall& {
-    const Seat& seat = seats_[posted.rank()];
-    // A rank that still computes, or is frozen, waits for nobody as yet.
-    const bool waits = (seat.pause == Pause::Wait || (pollers_wait && seat.pause == Pause::Idle)) &&
-                       seat.clock <= now_ && seat.faults.thaw(now_) == now_;
     Operation call = *posted.call;
     call.part_of = nullptr;  // It meets as the transfer that it is.
-    return reports[posted.rank()].calls.emplace_back(
-        detail::open_call(call, waits && is_awaited(posted, *seat.awaited)));
+    const int rank = posted.rank();
+    detail::OpenCall& open = reports[rank].calls.emplace_back(
+        detail::open_call(call, waits[rank] && is_awaited(posted, seats_[rank])));
+    open.blocking = posted.request->blocking();
+    return open;
   };
   for (const Posted& posted : matcher_.calls()) add(posted);
   for (const auto& [key, event] : events_) {
@@ -105,14 +134,23 @@ detail::Reports World::reports(bool pollers_wait) const {
   return reports;
 }
 
-void World::name_running_ranks(std::chrono::nanoseconds waited) {
+std::uint64_t World::progress() {
   const std::scoped_lock lock(mutex_);
-  detail::Reports running;
+  pulse_.polling = std::exchange(pulse_.polls, 0) > seats_.size();  // More than one test each.
+  return pulse_.steps;
+}
+
+void World::name_stuck_ranks(std::chrono::nanoseconds waited) {
+  const std::scoped_lock lock(mutex_);
+  detail::Reports stuck;
   for (int rank = 0; rank < std::ssize(seats_); ++rank) {
-    if (seats_[rank].running) running[rank].last_call = seats_[rank].last_call;
+    const Seat& seat = seats_[rank];
+    const bool tests = seat.pause == Pause::Sleep || seat.pause == Pause::Idle;
+    if (seat.running || (pulse_.polling && tests)) {
+      stuck[rank] = {.polls = pulse_.polling, .last_call = seat.last_call};
+    }
   }
-  if (running.empty()) return;
-  std::fputs(detail::stuck_notice(running, waited).c_str(), stderr);
+  if (!stuck.empty()) std::fputs(detail::stuck_notice(stuck, waited).c_str(), stderr);
 }
 
 }  // namespace rankwise::sim

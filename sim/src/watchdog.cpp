@@ -36,6 +36,7 @@ void Watchdog::watch(std::chrono::nanoseconds patience, const Progress& progress
     if (quiet_naps != kNaps) continue;
     bark(patience);
     patience *= 2;
+    quiet_naps = 0;
   }
 }
 

@@ -9,8 +9,8 @@
 
 namespace rankwise::sim {
 
-/// Barks when a counter has stood still for a while, by the wall clock. It barks once for each
-/// standstill, and doubles its patience each time, so that a slow program is told only a few times.
+/// Barks when a counter has stood still for a while, by the wall clock. It doubles its patience
+/// each time, so that a slow program is told only a few times.
 class Watchdog {
  public:
   using Progress = std::function<std::uint64_t()>;

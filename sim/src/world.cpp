@@ -27,12 +27,8 @@ World::World(const Config& config)
   }
   if (seats_.size() == 1) return;  // Nobody waits for the only rank.
   watchdog_.emplace(
-      config_.stuck_after,
-      [this] {
-        const std::scoped_lock lock(mutex_);
-        return wakes_ + seats_.size() - running_;
-      },
-      [this](std::chrono::nanoseconds waited) { name_running_ranks(waited); });
+      config_.stuck_after, [this] { return progress(); },
+      [this](std::chrono::nanoseconds waited) { name_stuck_ranks(waited); });
 }
 
 void World::submit(int rank, std::shared_ptr<Request> request) {
@@ -47,18 +43,20 @@ void World::submit(int rank, std::shared_ptr<Request> request) {
 
 void World::park(int rank, Pause why) {
   if (failure_ && why != Pause::Finish) return;
-  seats_[rank].running = false;
-  if (failure_) return;
-  seats_[rank].pause = why;
-  if (--running_ == 0) {
-    // The list is a copy: once the last of them is woken, another thread may be the scheduler.
-    for (const int other : schedule()) seats_[other].turn.release();
+  std::vector<int> woken;
+  {
+    const std::scoped_lock lock(mutex_);
+    seats_[rank].running = false;
+    seats_[rank].pause = why;
+    ++(why == Pause::Sleep || why == Pause::Idle ? pulse_.polls : pulse_.steps);
+    if (why == Pause::Finish) finished_.push_back(rank);
+    if (--running_ == 0) woken = failure_ ? finished_ : schedule();
   }
+  for (const int other : woken) seats_[other].turn.release();
   seats_[rank].turn.acquire();
 }
 
 std::vector<int> World::schedule() {
-  const std::scoped_lock lock(mutex_);
   scheduling_ = true;
   for (const int rank : std::exchange(ready_, {})) admit(rank);
   try {
@@ -96,8 +94,9 @@ void World::admit(int rank) {
     case Pause::Crash:
       return add_event(seat.clock, rank, Failure{seat.cause, seat.pause == Pause::Crash});
     case Pause::Finish:
-      crashes_ahead_ -= events_.erase(crash_key(rank));
-      return finished_.push_back(rank);
+      if (seat.faults.crash_time() != kNever) --crashes_ahead_;
+      if (seat.faults.crash_time() > seat.clock) events_.erase(crash_key(rank));
+      return;
     case Pause::None:
       return;
   }
@@ -121,7 +120,10 @@ void World::play_next_instant() {
   if (next > now_) {
     if (!may_advance_to(next)) return;
     now_ = next;
-    while (!idle_.empty()) make_ready(*idle_.begin());
+    while (!idle_.empty()) {
+      seats_[*idle_.begin()].vain_polls = 0;
+      make_ready(*idle_.begin());
+    }
   }
   while (!events_.empty() && std::get<Time>(events_.begin()->first) == now_) play_first_event();
 }
@@ -176,6 +178,7 @@ Time World::end_of(const Passage& passage) const {
 }
 
 void World::complete(const Posted& posted) {
+  ++pulse_.steps;
   posted.request->complete();
   const Seat& seat = seats_[posted.rank()];
   if (seat.pause == Pause::Wait && seat.awaited->finished()) make_ready(posted.rank());
@@ -203,7 +206,10 @@ void World::fail(std::exception_ptr cause) {
     }
   }
   for (const Posted& posted : calls) posted.request->complete(failure_);
-  for (int rank = 0; rank < std::ssize(seats_); ++rank) make_ready(rank);
+  // Ranks leave together, so that none still uses the world when another frees it.
+  for (int rank = 0; rank < std::ssize(seats_); ++rank) {
+    if (seats_[rank].pause != Pause::Finish || finished_.size() == seats_.size()) make_ready(rank);
+  }
 }
 
 }  // namespace rankwise::sim

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <exception>
 #include <map>
@@ -23,14 +22,13 @@ namespace rankwise::sim {
 ///
 /// Ranks run in parallel, each touching only its own Seat. The last one to park becomes the
 /// scheduler, and has everything to itself: it plays events in (time, rank) order until some ranks
-/// can go on, and wakes them. So no rank waits for a lock, and no outcome depends on the threads'
-/// timing.
+/// can go on, and wakes them. So no outcome depends on the threads' timing.
 class World {
  public:
   explicit World(const Config& config);
 
   Seat& seat(int rank) { return seats_[rank]; }
-  /// Set by the scheduler only. After it is, no rank parks again.
+  /// Set by the scheduler only. After it is, ranks park only to finish.
   const std::exception_ptr& failure() const { return failure_; }
 
   /// The caller is a request's callback, which the scheduler runs, and so cannot park.
@@ -55,6 +53,21 @@ class World {
   using Event = std::variant<Posted, Passage, Wake, Failure>;
   using EventKey = std::tuple<Time, int, std::uint64_t>;  // Time, rank, order of scheduling.
 
+  /// What the ranks' reports are for, which decides who counts as waiting.
+  enum class Occasion {
+    Search,      ///< Only ranks that are sure to wait.
+    LastSearch,  ///< Also those that have polled one call in vain.
+    Standstill,  ///< Also those that have polled several.
+    Timeout,     ///< Those too, but no rank that still computes or is frozen.
+  };
+
+  /// What the watchdog goes by.
+  struct Pulse {
+    std::uint64_t steps = 0;  ///< A rank has blocked or finished, or a call has ended.
+    std::uint64_t polls = 0;  ///< Since the watchdog last looked.
+    bool polling = false;     ///< There were some at that look.
+  };
+
   // world.cpp
   std::vector<int> schedule();
   void admit(int rank);
@@ -74,14 +87,18 @@ class World {
   void handle_standstill();
   bool wake_pollers();
   [[noreturn]] void time_out();
-  detail::Reports reports(bool pollers_wait) const;
-  void name_running_ranks(std::chrono::nanoseconds waited);
+  detail::Reports reports(Occasion occasion) const;
+  bool is_waiting(int rank, Occasion occasion) const;
+  std::uint64_t progress();
+  void name_stuck_ranks(std::chrono::nanoseconds waited);
 
   Config::Sim config_;
   Jitter jitter_;
   std::vector<Seat> seats_;
-  std::atomic<std::size_t> running_;
-  std::mutex mutex_;  // Between the scheduler and the watchdog.
+  // Held to park, to schedule, and by the watchdog. An atomic count would do for the ranks, but a
+  // program under ThreadSanitizer would not see it in a library that was built without.
+  std::mutex mutex_;
+  std::size_t running_;
   bool scheduling_ = false;
   std::exception_ptr failure_;
 
@@ -96,7 +113,8 @@ class World {
   std::vector<int> finished_;
   std::uint64_t wakes_ = 0;
   std::uint64_t wakes_at_search_ = 0;  // At the last search for a deadlock.
-  std::optional<Watchdog> watchdog_;   // Last, so that its thread ends first.
+  Pulse pulse_;
+  std::optional<Watchdog> watchdog_;  // Last, so that its thread ends first.
 };
 
 }  // namespace rankwise::sim

@@ -25,7 +25,7 @@ TEST_CASE("split orders by key, then by rank, and a negative color joins nothing
     const std::vector<int> expected = r % 2 == 0 ? std::vector{4, 6, 0} : std::vector{5, 7, 1, 3};
     CHECK(members_of(*group) == expected);
     CHECK(group->global_rank(group->rank()) == r);
-    CHECK(group->name() == (r % 2 == 0 ? "world/0" : "world/1"));
+    CHECK(group->name() == (r % 2 == 0 ? "world#1/0" : "world#1/1"));
     CHECK(group->allgather(tensor({r})).to_vector<int>() == expected);
   });
 }

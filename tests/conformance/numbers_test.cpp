@@ -75,10 +75,22 @@ TEST_CASE("require_same names each rank that differs from most, and leaves the g
           R"(mismatch: ranks 0, 6-7 differ from ranks 1-5 in float32[3, 4] "w", at job.cpp:12
   ranks 6-7  index 2 is NaN, not 0.1
   rank 0     index 9 is 0.10000001, not 0.1
-hint: look for a seed, an input or an update that differs by rank)");
+hint: look for a seed, an input or an update that differs by rank, or a missing wait)");
     CHECK(error.ranks == std::vector{0, 6, 7});
     CHECK(world.allgather(tensor({1})).numel() == 8);
   });
+}
+
+TEST_CASE("all members get require_same's verdict, though the first to throw ends the world") {
+  std::vector<Caught> seen(8);
+  CHECK_THROWS_AS(run(world_of(8),
+                      [&](ProcessGroup& world) {
+                        seen[world.rank()] = caught<MismatchError>(
+                            [&] { require_same(world, tensor({world.rank()})); });
+                        throw std::logic_error("the end");
+                      }),
+                  std::logic_error);
+  for (const Caught& error : seen) CHECK_SAYS(error, "rank 7  index 0 is 7, not 0");
 }
 
 TEST_CASE("require_same compares bits, dtypes and shapes, and counts ranks in the world") {
@@ -92,7 +104,7 @@ TEST_CASE("require_same compares bits, dtypes and shapes, and counts ranks in th
       return error;
     };
     CHECK_SAYS(differ(tensor({1.0, 0.0}), tensor({1.0, -0.0})), "index 1 is -0");
-    CHECK_SAYS(differ(tensor({kNan}), tensor({-kNan})), "not NaN with the same bits");
+    CHECK_SAYS(differ(tensor({kNan}), tensor({-kNan})), "is NaN, but with other bits");
     CHECK_SAYS(differ(tensor({0}), tensor({0.0F})), "float32[1], not int32[1]");
     CHECK_SAYS(differ(tensor({1}), tensor({1, 2})), "int32[2], not int32[1]");
   });

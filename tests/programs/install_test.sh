@@ -19,4 +19,15 @@ exits 0 cmake -S project -B build -DCMAKE_PREFIX_PATH="$PWD/prefix" -DCMAKE_CXX_
 exits 0 cmake --build build
 exits 0 prefix/bin/rankwise run -n 4 -- build/consumer
 says 'sum = 10' 4
+
+# Too little memory for the ranks' stacks is an error that says so. The program does not catch it.
+exits 134 bash -c 'ulimit -c 0 -s 8192 -v 400000; RANKWISE_WORLD_SIZE=200 exec build/consumer'
+says '200 ranks need a thread each, but the system allowed only'
+
+# ThreadSanitizer sees how ranks take turns, though the library was built without it.
+exits 0 cmake -S project -B tsan -DCMAKE_PREFIX_PATH="$PWD/prefix" -DCMAKE_CXX_COMPILER="$compiler" \
+  -DCMAKE_CXX_FLAGS=-fsanitize=thread
+exits 0 cmake --build tsan
+exits 0 prefix/bin/rankwise run --config "$source_tree/configs/sim4.json" -- tsan/consumer
+says 'sum = 10' 4
 echo "all passed"

@@ -56,7 +56,7 @@ TEST_CASE("collectives of two groups in opposite orders, even as i-calls") {
   });
   CHECK_SAYS(error, "rank 0  barrier #1 in \"twin\"  job.cpp:2  (behind an earlier collective)");
   CHECK_SAYS(error, "rank 1  barrier #1 in \"twin\"  job.cpp:1  (waiting for rank 0)");
-  CHECK_SAYS(error, "keep one order on all ranks");
+  CHECK_SAYS(error, "look for one that a rank skips, or makes too late");
 }
 
 TEST_CASE("a send and its receive in two groups") {
@@ -69,12 +69,56 @@ TEST_CASE("a send and its receive in two groups") {
 }
 
 TEST_CASE("a call that is not waited for is shown, but makes no cycle") {
-  const Caught error = deadlock(3, [](ProcessGroup& world) {
-    const CommHandle later = world.rank() == 1 ? world.irecv(Tensor(), 0, at(1)) : CommHandle();
-    world.recv(Tensor(), world.rank() == 1 ? 2 : 1, at(2));
+  for (const auto compute : {0ms, 1ms}) {
+    const Caught error = deadlock(3, [&](ProcessGroup& world) {
+      const CommHandle later = world.rank() == 1 ? world.irecv(Tensor(), 0, at(1)) : CommHandle();
+      CommHandle first = world.irecv(Tensor(), world.rank() == 1 ? 2 : 1, at(2));
+      world.elapse(compute);
+      first.wait();
+    });
+    CHECK_SAYS(error, "recv from 0  float32[0]  job.cpp:1  (not yet waited for)");
+    CHECK_SAYS(error, "recv from 2  float32[0]  job.cpp:2  (started, and now waited for)");
+    CHECK_SAYS(error, "start all of them before the first wait");
+    CHECK(error.ranks == std::vector{1, 2});
+  }
+}
+
+TEST_CASE("a rank that skips a collective in a grid stands out") {
+  const Caught error = deadlock(64, [](ProcessGroup& world) {
+    const ProcessGroup row = world.split(world.rank() / 8).value();
+    const ProcessGroup column = world.split(world.rank() % 8).value();
+    if (world.rank() != 41) row.barrier(at(1));
+    column.barrier(at(2));
+    world.barrier(at(3));
   });
-  CHECK_SAYS(error, "recv from 0  float32[0]  job.cpp:1  (not yet waited for)");
-  CHECK(error.ranks == std::vector{1, 2});
+  CHECK_SAYS(error, R"(the shortest cycle found:
+  rank 40  barrier #1 in "world#1/5"  job.cpp:1  (waiting for rank 41)
+  rank 41  barrier #3                 job.cpp:3  (waiting for rank 40))");
+  CHECK_SAYS(error, "barrier #1 in \"world#2/0\"");
+}
+
+TEST_CASE("ranks that poll each other are a deadlock, and are told why") {
+  for (const bool slow_bystander : {false, true}) {
+    const Caught error = deadlock(9, [&](ProcessGroup& world) {
+      if (world.rank() == 8) {
+        world.elapse(slow_bystander ? 1h : 0h);
+        return world.barrier();
+      }
+      for (CommHandle handle = world.irecv(Tensor(), (world.rank() + 1) % 8); !handle.test();) {
+      }
+    });
+    CHECK_SAYS(error, "note: ranks 0-7 called test() 10000 times in a row");
+    CHECK(error.ranks.size() == 8);
+  }
+}
+
+TEST_CASE("a stop signal from a rank that has finished is not polled for ever") {
+  const Caught error = deadlock(3, [](ProcessGroup& world) {
+    const auto workers = world.split(world.rank() == 0 ? -1 : 0);
+    if (!workers) return;
+    for (CommHandle stop = world.irecv(Tensor(), 0); !stop.test();) workers->barrier();
+  });
+  CHECK(error.ranks == std::vector{0});
 }
 
 TEST_CASE("a rank with fewer batches has finished, and only it is to blame") {
@@ -103,7 +147,10 @@ TEST_CASE("a deadlock is found while other ranks talk on for ever, or compute pa
   for (const bool talks : {false, true}) {
     const Caught error = deadlock(4, [&](ProcessGroup& world) {
       const ProcessGroup pair = world.split(world.rank() / 2).value();
-      if (world.rank() < 2) return pair.recv(Tensor(), 1 - pair.rank());
+      if (world.rank() < 2) {
+        const CommHandle dropped = pair.irecv(Tensor(), 1 - pair.rank());
+        return world.elapse(1ms);
+      }
       if (!talks) world.elapse(1h);
       for (;;) pair.barrier();
     });
@@ -223,7 +270,7 @@ TEST_CASE("a mismatch shows who holds what, and blames the minority") {
   CHECK(error.text == R"(mismatch: ranks disagree about the name of call #2 in group "world"
   rank 0     allreduce #2 (sum)  float32[] "loss"  job.cpp:5
   ranks 1-3  allreduce #2 (sum)  float32[] "acc"   job.cpp:9
-hint: members make a group's collectives in one order; look for a swap, or a call that only some make)");
+hint: members must make a group's collectives in one order; look for a swap, or a call that only some make)");
   CHECK(error.ranks == std::vector{0});
 }
 
@@ -236,6 +283,15 @@ TEST_CASE("a mismatch among many keeps the majority's line") {
   check_fits_screen(error);
   CHECK_SAYS(error, "ranks 30-63  allreduce #1 (sum)  float32[30]");
   CHECK(error.ranks.size() == 30);
+}
+
+TEST_CASE("long lists of rows show the first count that differs") {
+  CHECK_FAILS(MismatchError, "rank 3           uneven allgather #1  rows[17] = 2",
+              simulate(20, [](ProcessGroup& world) {
+                Rows rows(20, 1);
+                if (world.rank() == 3) ++rows[17], --rows[18];
+                world.allgather(Tensor::zeros({1}), Tensor::zeros({20}), rows);
+              }));
 }
 
 TEST_CASE("a transfer's mismatch gives its number between the two ranks") {

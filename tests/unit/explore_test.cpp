@@ -60,7 +60,8 @@ TEST_CASE("jitter finds a bet on the timing, and the JSON replays it to the nano
     world.elapse(3ms);
     if (!handle.test()) throw std::logic_error("late at " + std::to_string(world.now().count()));
   };
-  const Counterexample found = counterexample({.config = slow_cluster(1), .seeds = 200}, rank_main);
+  const Counterexample found = counterexample(
+      {.config = slow_cluster(1), .world_sizes = {1, 2, 3}, .seeds = 200}, rank_main);
   CHECK(found.config().world_size == 2);
   CHECK(found.config().sim.jitter > 0);
   for (const Config& config : {found.config(), replay_of(found)}) {
@@ -68,24 +69,26 @@ TEST_CASE("jitter finds a bet on the timing, and the JSON replays it to the nano
     try {
       simulate(config, rank_main);
     } catch (const std::logic_error& error) {
-      CHECK_SAYS(Caught{found.what()}, "\n" + std::string(error.what()) + "\n");
+      CHECK_SAYS(Caught{found.what()}, " threw: " + std::string(error.what()) + "\n");
     }
   }
 }
 
-TEST_CASE("a survivor that takes a crash badly is a failure") {
-  const Counterexample found =
-      counterexample({.seeds = 0, .crashes = true}, [](ProcessGroup& world) {
-        world.barrier();
-        try {
-          world.barrier();
-        } catch (const PeerError&) {
-          throw std::logic_error("the handler is broken");
-        }
-      });
-  CHECK_SAYS(Caught{found.what()}, "the handler is broken");
-  CHECK(found.config().world_size == 2);
+TEST_CASE("a survivor that takes a crash badly is a failure, which explore replays") {
+  const auto rank_main = [](ProcessGroup& world) {
+    world.barrier();
+    try {
+      world.barrier();
+    } catch (const PeerError&) {
+      throw std::logic_error("the handler is broken");
+    }
+  };
+  const Counterexample found = counterexample({.seeds = 0, .crashes = true}, rank_main);
+  CHECK_SAYS(Caught{found.what()}, "rank 1 threw: the handler is broken");
+  CHECK(found.ranks() == std::vector{1});
   CHECK(replay_of(found).sim.faults == std::vector<Fault>{{.rank = 0, .at_call = 2}});
+  CHECK_FAILS(Counterexample, "2 ranks failed, after 0 that passed\nrank 1 threw",
+              explore({.config = replay_of(found)}, rank_main));
 }
 
 TEST_CASE("a PeerError that no crash explains is a failure, as is anything else thrown") {
@@ -105,7 +108,7 @@ TEST_CASE("the config's own faults stay, in the worlds that have their ranks") {
 
 TEST_CASE("a bad plan is refused before any test runs") {
   const auto never = [](const Config&) { FAIL_CHECK("it ran"); };
-  CHECK_FAILS(UsageError, "a world size", explore({.world_sizes = {}}, never));
+  CHECK_FAILS(UsageError, "seeds from 0", explore({.seeds = -1}, never));
   CHECK_FAILS(ConfigError, "\"world_size\" is 0", explore({.world_sizes = {2, 0}}, never));
   CHECK_FAILS(ConfigError, "\"sim.jitter\" is -1", explore({.jitter = -1}, never));
 }

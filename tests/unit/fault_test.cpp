@@ -78,6 +78,11 @@ TEST_CASE("a crash at a time strikes a rank that waits, polls or computes") {
   }
 }
 
+TEST_CASE("a crash at the start strikes a rank that makes no call") {
+  CHECK_FAILS(PeerError, "rank 1 was lost",
+              simulate(faulty(2, {{.kind = Crash, .rank = 1}}), [](ProcessGroup&) {}));
+}
+
 TEST_CASE("a crash that comes too late does nothing, and hides no deadlock") {
   const Config config = faulty(
       4, {{.kind = Crash, .rank = 0, .at_time = 11ms}, {.kind = Crash, .rank = 2, .at_call = 3}});
@@ -146,13 +151,19 @@ TEST_CASE("a slow link slows the calls that have both its ends") {
         Times{20ms, 20ms, 10ms, 10ms});
 }
 
+TEST_CASE("a link that is too slow for the timeout is named") {
+  const Config config = faulty(4, {{.kind = SlowLink, .rank = 3, .peer = 2, .factor = 400}});
+  CHECK(caught<TimeoutError>([&] { simulate(config, pair_transfer); }).ranks == std::vector{2, 3});
+}
+
 TEST_CASE("a cut link is a timeout that names both ends, or a delay if it heals") {
   const Caught error = caught<TimeoutError>(
       [] { simulate(faulty(4, {{.kind = CutLink, .rank = 3, .peer = 2}}), pair_transfer); });
   CHECK(error.text == R"(timeout: rank 2 gave up on send to 3 at job.cpp:1, held up by ranks 2 and 3
   rank 2  send to 3    float32[2250]  job.cpp:1  (waiting for rank 3)
   rank 3  recv from 2  float32[2250]  job.cpp:2  (waiting for rank 2)
-hint: if the ranks are only slow, raise the config's "timeout")");
+hint: if the ranks are only slow, raise the config's "timeout"
+note: the fault cut_link is in effect on rank 3, toward rank 2)");
   CHECK(error.ranks == std::vector{2, 3});
 
   // The transfer is in flight when the rank's second call cuts the link.
@@ -192,6 +203,14 @@ TEST_CASE("a sender's flipped bit reaches the receiver, and leaves the source al
   };
   CHECK(got(tensor({0, 0})).to_vector<int>() == std::vector{8, 0});
   CHECK(got(tensor({true, true})).to_vector<bool>() == std::vector{true, false});
+}
+
+TEST_CASE("a flipped bit spares the slot that an allgather in place only reads") {
+  simulate(faulty(2, {{.kind = FlipBit}}), [](ProcessGroup& world) {
+    const Tensor all = tensor({4, 6});
+    world.iallgather(all.slice(world.rank(), world.rank() + 1), all).wait();
+    CHECK(all.to_vector<int>() == std::vector{4, world.rank() == 0 ? 7 : 6});
+  });
 }
 
 TEST_CASE("other backends ignore the faults") {

@@ -62,9 +62,13 @@ class Player {
     in_flight_.push_back(batch.submit());
     if (latest_.numel() > 0 && errs(Mistake::Overwrite))
       *static_cast<std::byte*>(latest_.data()) ^= std::byte{1};
-    // Each rank waits for its calls at other times.
+    // Each rank computes, waits and polls at other times.
     CommHandle& chosen = in_flight_[(random_() + world_.rank()) % in_flight_.size()];
-    (seed + world_.rank()) % 3 == 0 ? chosen.wait() : void(chosen.test());
+    const std::uint32_t habit = (seed + world_.rank()) % 8;
+    if (habit % 2 == 0) world_.elapse(1us * habit * habit);
+    if (habit < 3) chosen.wait();
+    while (!chosen.test() && habit < 5) {
+    }
   }
 
   /// To a Batch; or to the group itself, as a blocking call.

@@ -86,7 +86,9 @@ bool is_expected(Mistake mistake, int culprit, const Error& error) {
   if (mistake == Mistake::Overwrite) return blames && text.starts_with("race: ");
   if (mistake == Mistake::Shape || mistake == Mistake::Dtype)
     return blames && text.starts_with("mismatch: ");
-  return text.starts_with("mismatch: ") || text.starts_with("deadlock: ");
+  // The others may go astray first, as when their next send meets the receive that was left over.
+  return !error.ranks().empty() &&
+         (text.starts_with("mismatch: ") || text.starts_with("deadlock: "));
 }
 
 TEST_CASE("the same programs with one planted mistake always raise") {

@@ -22,7 +22,7 @@ TEST_CASE("a send's buffer that is overwritten before the wait, however late") {
         handle.wait();
       });
     });
-    CHECK(error.text == R"(race: rank 0 wrote into a buffer between its call and the wait
+    CHECK(error.text == R"(race: rank 0 wrote into a call's input before the wait
   rank 0  send to 1  int32[3]  job.cpp:7
 hint: wait first, or give the call a clone)");
     CHECK(error.ranks == std::vector{0});
@@ -31,7 +31,8 @@ hint: wait first, or give the call a clone)");
 
 TEST_CASE("an output that is written, behind a handle that is tested or dropped") {
   for (const bool tests : {false, true}) {
-    CHECK_FAILS(RaceError, "rank 2 wrote", simulate(3, [&](ProcessGroup& world) {
+    CHECK_FAILS(RaceError, "rank 2 wrote into a call's output",
+                simulate(3, [&](ProcessGroup& world) {
                   const Tensor data = tensor({1.0F});
                   CommHandle handle = world.iallreduce(data);
                   if (world.rank() == 2) data.values<float>()[0] = 1;
@@ -94,10 +95,26 @@ TEST_CASE("arithmetic on an output is a write, though it leaves a NaN") {
   scales(BFloat16(1));
 }
 
+TEST_CASE("an output in flight passes neither require_same nor check_finite") {
+  for (const DType dtype : all_dtypes()) {
+    simulate(2, [&](ProcessGroup& world) {
+      const Tensor data = Tensor::zeros({2}, dtype);
+      const CommHandle handle = world.iallreduce(data, ReduceOp::Max);
+      CHECK_FAILS(MismatchError, "a missing wait", require_same(world, data));
+    });
+  }
+  CHECK_FAILS(RaceError, "two calls on the same memory",
+              simulate(Config{.world_size = 2, .check_finite = true}, [](ProcessGroup& world) {
+                const Tensor data = Tensor::zeros({2});
+                const CommHandle handle = world.iallreduce(data);
+                world.allreduce(data);
+              }));
+}
+
 TEST_CASE("a bool's poison follows the seed, so that exploring finds an early read") {
   for (const bool result : {false, true}) {
     CHECK_FAILS(Counterexample, "too early",
-                explore({.world_sizes = {2}}, [&](ProcessGroup& world) {
+                explore({.world_sizes = {1}}, [&](ProcessGroup& world) {
                   const Tensor flag = Tensor::full({}, result);
                   const CommHandle handle = world.iallreduce(flag, ReduceOp::Or);
                   if (flag.values<bool>()[0] != result) throw Error("too early");

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <latch>
 #include <memory>
 #include <random>
@@ -107,6 +108,29 @@ TEST_CASE("polling for ever is a deadlock, but giving up is not") {
               }));
 }
 
+TEST_CASE("the count of vain polls is exact, and starts anew when the clock moves") {
+  int polls = 0;
+  CHECK_THROWS_AS(simulate(2,
+                           [&](ProcessGroup& world) {
+                             CommHandle handle = world.irecv(Tensor(), 1 - world.rank());
+                             while (world.rank() == 0 && !handle.test()) ++polls;
+                           }),
+                  DeadlockError);
+  CHECK(polls == 10'000);
+
+  simulate(3, [](ProcessGroup& world) {
+    if (world.rank() == 2) return world.recv(Tensor(), 1);
+    CommHandle handle = world.irecv(Tensor(), 1 - world.rank());
+    for (int i = world.rank() == 0 ? 12'000 : 6'000; i > 0 && !handle.test(); --i) {
+    }
+    if (world.rank() == 1) {
+      world.send(Tensor(), 2);
+      handle.wait();
+    }
+    world.send(Tensor(), 1 - world.rank());
+  });
+}
+
 TEST_CASE("a handle may be tested past the timeout while other calls finish") {
   Config config = slow_cluster(2);
   config.timeout = 1s;
@@ -197,29 +221,61 @@ TEST_CASE("ranks run their own code at the same time, on threads with their name
   });
 }
 
+/// Takes standard error's place while it lives.
+class Listener {
+ public:
+  Listener() {
+    REQUIRE(pipe(ends_.data()) == 0);
+    dup2(ends_[1], STDERR_FILENO);
+  }
+  Listener(const Listener&) = delete;
+  Listener& operator=(const Listener&) = delete;
+  ~Listener() {
+    dup2(original_, STDERR_FILENO);
+    for (const int descriptor : {original_, ends_[0], ends_[1]}) close(descriptor);
+  }
+
+  /// On a busy machine, it may hear of other ranks first.
+  std::string read_until(std::string_view end) const {
+    std::string heard;
+    for (char c = 0; !heard.ends_with(end) && read(ends_[0], &c, 1) == 1;) heard += c;
+    return heard;
+  }
+
+ private:
+  int original_ = dup(STDERR_FILENO);
+  std::array<int, 2> ends_{};
+};
+
 TEST_CASE("a rank that stays in its own code is named on standard error, and may go on") {
-  std::array<int, 2> ends{};
-  REQUIRE(pipe(ends.data()) == 0);
-  const int original = dup(STDERR_FILENO);
-  dup2(ends[1], STDERR_FILENO);
+  const Listener listener;
   Config config = world_of("sim", 3);
   config.sim.stuck_after = 5ms;
   config.timeout = 1ms;  // It runs on the virtual clock.
-  std::string heard;
   simulate(config, [&](ProcessGroup& world) {
     world.barrier(at(4));
-    // On a busy machine, it may hear of other ranks first.
-    const std::string_view own_line =
-        "\n  rank 1  silent since barrier #1  job.cpp:4\nhint: no error";
-    for (char c = 0; world.rank() == 1 && !heard.ends_with(own_line); heard += c) {
-      if (read(ends[0], &c, 1) != 1) break;
+    if (world.rank() == 1) {
+      const Caught heard{listener.read_until("\n  rank 1  silent since barrier #1  job.cpp:4\n")};
+      CHECK_SAYS(heard, "rankwise: still waiting for rank 1, in the program's own code for over");
     }
     world.barrier();
   });
-  dup2(original, STDERR_FILENO);
-  for (const int descriptor : {original, ends[0], ends[1]}) close(descriptor);
-  CHECK(heard.starts_with("rankwise: still waiting for rank"));
-  CHECK(heard.find("own code for over 5ms") != std::string::npos);
+}
+
+TEST_CASE("so are ranks that poll each other, and declare compute in between") {
+  const Listener listener;
+  Config config = world_of("sim", 2);
+  config.sim.stuck_after = 100ms;
+  std::atomic<bool> heard = false;
+  const std::jthread reader([&] {
+    CHECK_SAYS(Caught{listener.read_until("amid polling by ranks 0 and 1")}, "no call has ended");
+    heard = true;
+  });
+  simulate(config, [&](ProcessGroup& world) {
+    CommHandle handle = world.irecv(Tensor(), 1 - world.rank());
+    while (!heard && !handle.test()) world.elapse(1ns);
+    world.send(Tensor(), 1 - world.rank());
+  });
 }
 
 TEST_CASE("more ranks than the machine has threads are refused before any starts") {

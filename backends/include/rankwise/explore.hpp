@@ -16,9 +16,10 @@ namespace rankwise {
 /// The simulated worlds that explore() tries. For each size, from the smallest: `config` itself,
 /// then each seed with jitter, then each crash point.
 struct Exploration {
-  /// Its backend and world size are replaced. Faults that name a rank beyond a world are left out.
+  /// Its backend is replaced. Faults that name a rank beyond a world are left out.
   Config config;
-  std::vector<int> world_sizes{1, 2, 3, 5, 8};
+  /// Empty: the config's world size; or, without one, 1, 2, 3, 5 and 8.
+  std::vector<int> world_sizes;
   /// How many, counted on from the config's.
   int seeds = 20;
   /// For those seeds: see Config::Sim.
@@ -35,7 +36,7 @@ class Counterexample : public Error {
                  std::exception_ptr cause)
       : Error(message, std::move(ranks)), config_(std::move(config)), cause_(std::move(cause)) {}
 
-  /// simulate() with this repeats the run exactly.
+  /// simulate() with this repeats the run exactly; explore() repeats the verdict too.
   const Config& config() const { return config_; }
   /// What the test threw.
   const std::exception_ptr& cause() const { return cause_; }

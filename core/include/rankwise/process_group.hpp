@@ -120,7 +120,8 @@ class ProcessGroup {
                                  CallSite site = Here::current()) const;
 
   /// Collective: members of one color form a group, ordered by key, then by rank. A negative color
-  /// joins none. The name shows in errors, and defaults to "<this group's name>/<color>".
+  /// joins none. The name shows in errors, and defaults to one such as "world#2/0": this group's
+  /// name, the call's number, the color.
   std::optional<ProcessGroup> split(int color, int key = 0, std::string name = {},
                                     CallSite site = Here::current()) const;
 

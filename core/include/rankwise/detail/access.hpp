@@ -24,19 +24,24 @@ std::vector<Access> accesses_of(std::span<const Operation> calls);
 
 /// Accesses of calls that do not conflict, ordered by address.
 class AccessIndex {
- public:
-  /// Another call here that shares memory with `access`, where one of the two writes it; or null.
-  const Operation* conflict(const Access& access) const;
-  void insert(const Access& access);
-  void erase(const Access& access);
-
- private:
   struct Range {
     std::uintptr_t end;
     const Operation* call;
   };
   using Ranges = std::multimap<std::uintptr_t, Range>;  // By their begin.
 
+ public:
+  struct Entry {
+    bool writes;
+    Ranges::const_iterator place;
+  };
+
+  /// Another call here that shares memory with `access`, where one of the two writes it; or null.
+  const Operation* conflict(const Access& access) const;
+  Entry insert(const Access& access);
+  void erase(const Entry& entry);
+
+ private:
   Ranges written_;  // These are disjoint.
   Ranges read_;
   std::size_t longest_read_ = 0;

@@ -27,7 +27,7 @@ std::string describe(const Request& request);
 MismatchError mismatch_error(std::span<const Signature> calls);
 
 /// For a rank that wrote into a buffer of `call`, or that made a `later` call on its memory.
-RaceError overwrite_error(const Operation& call);
+RaceError overwrite_error(const Operation& call, bool output);
 RaceError overlap_error(const Operation& call, const Operation& later);
 /// For the calls of two ranks that are threads, and use the same memory.
 RaceError sharing_error(const Operation& one, const Operation& other);

@@ -62,6 +62,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
  private:
   Pending submit(std::vector<Operation> operations, bool blocking);
+  bool conflicts_in_flight(const std::vector<Operation>& operations) const;
   void give_up(std::string_view reason);
   void wait_until(Pending& pending, std::chrono::nanoseconds deadline);
 

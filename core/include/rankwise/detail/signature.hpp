@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -32,6 +33,10 @@ struct Signature {
 
   bool is_transfer() const { return kind == CallKind::Send || kind == CallKind::Recv; }
 };
+
+/// The `rows` of an uneven allgather or reduce_scatter. A Signature shows the first few.
+std::span<const std::int64_t> shared_rows(const Operation& call);
+constexpr std::size_t kRowsShown = 16;
 
 /// A transfer that is part of a collective has that collective's signature.
 Signature signature_of(const Operation& operation);

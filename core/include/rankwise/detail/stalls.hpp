@@ -17,6 +17,9 @@
 
 namespace rankwise::detail {
 
+/// This many false tests in a row, while nothing else can move, count as a wait.
+constexpr int kMaxVainPolls = 10'000;
+
 /// A call that was made and has not finished.
 struct OpenCall {
   Signature call;
@@ -25,6 +28,8 @@ struct OpenCall {
   std::shared_ptr<const std::vector<int>> members;
   /// The rank does nothing more until this call has finished.
   bool awaited = false;
+  /// It is no i-call.
+  bool blocking = true;
   /// Set for a call that is under way: the ranks that hold it up, if any. It must be set once a
   /// partner has finished the call, or that partner would seem never to have made it.
   std::optional<std::vector<int>> held_by;
@@ -36,6 +41,8 @@ struct RankReport {
   /// The collectives among them stand in the order in which the rank made them.
   std::vector<OpenCall> calls;
   bool finished = false;
+  /// It awaits its calls by test(), so often in a row that it is taken to wait for ever.
+  bool polls = false;
   std::optional<Signature> last_call;
 };
 
@@ -52,7 +59,8 @@ TimeoutError timeout_error(const Request& overdue, const Reports& reports);
 /// For ranks that nobody awaits in a call, but that keep the world from ending.
 TimeoutError unfinished_error(const Reports& silent);
 
-/// Lines for standard error, about ranks that have made no call for a while.
+/// Lines for standard error, about ranks that have made no call for a while: all poll, or none
+/// does.
 std::string stuck_notice(const Reports& silent, std::chrono::nanoseconds waited);
 
 }  // namespace rankwise::detail
