@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-scripts/install-deps build test bench
+scripts/install-deps build test smpi
 cmake --preset release --log-level=WARNING >/dev/null
 cmake --build --preset release --target bench_simulator >/dev/null
 bench=$PWD/build/release/bin/bench_simulator

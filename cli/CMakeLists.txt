@@ -1,5 +1,5 @@
-rankwise_executable(rankwise_cli job.cpp main.cpp processes.cpp)
-target_link_libraries(rankwise_cli PRIVATE Boost::headers CLI11::CLI11)
+rankwise_executable(rankwise_cli bench.cpp job.cpp main.cpp processes.cpp relay.cpp spawn.cpp)
+target_link_libraries(rankwise_cli PRIVATE Boost::headers CLI11::CLI11 OpenSSL::Crypto)
 target_compile_definitions(rankwise_cli PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 target_compile_options(rankwise_cli PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 set_target_properties(rankwise_cli PROPERTIES OUTPUT_NAME rankwise)

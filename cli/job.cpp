@@ -4,16 +4,20 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <openssl/rand.h>
 
 // Asio 1.74 uses std::exchange without including it.
 #include <utility>
 
+#include <array>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <filesystem>
 
 #include "processes.hpp"
 #include "rankwise/config.hpp"
+#include "rankwise/detail/launcher.hpp"
 #include "rankwise/errors.hpp"
 
 namespace rankwise::cli {
@@ -47,6 +51,34 @@ Variables rank_variables(int rank, int size, int port) {
           {"MASTER_PORT", std::to_string(port)}};
 }
 
+std::string new_secret() {
+  std::array<unsigned char, 32> bytes{};
+  if (RAND_bytes(bytes.data(), bytes.size()) != 1)
+    throw BackendError("OpenSSL has no random bytes");
+  return fmt::format("{:02x}", fmt::join(bytes, ""));
+}
+
+Ending run_simulated(const Job& job, int size, Variables variables) {
+  variables["RANKWISE_WORLD_SIZE"] = std::to_string(size);
+  if (job.prefix_output) {
+    std::fputs("rankwise: simulated ranks share one process, so their output gets no prefix\n",
+               stderr);
+  }
+  return supervise({job.command, 1, [&](int) { return variables; }});
+}
+
+Ending run_ranks(const Job& job, int size, Variables common) {
+  const ReservedPort port;
+  if (detail::process_environment("RANKWISE_SECRET").value_or("").empty())
+    common["RANKWISE_SECRET"] = new_secret();
+  const auto variables_of = [&](int rank) {
+    Variables variables = rank_variables(rank, size, port.number());
+    variables.insert(common.begin(), common.end());
+    return variables;
+  };
+  return supervise({job.command, size, variables_of, job.prefix_output});
+}
+
 }  // namespace
 
 int launch(const Job& job) {
@@ -65,20 +97,20 @@ int launch(const Job& job) {
   Variables common = rank_variables(0, 0, 0);
   for (auto& [name, value] : common) value.reset();
   common["RANKWISE_WORLD_SIZE"].reset();
+  common["TORCHELASTIC_USE_AGENT_STORE"].reset();
   if (!job.config_file.empty()) {
     common["RANKWISE_CONFIG"] = std::filesystem::absolute(job.config_file).string();
   }
-  if (config.backend == "sim") {
-    common["RANKWISE_WORLD_SIZE"] = std::to_string(size);
-    return supervise(job.command, 1, [&](int) { return common; });
+  for (int restarts = 0;; ++restarts) {
+    common["TORCHELASTIC_RESTART_COUNT"] = std::to_string(restarts);
+    common["TORCHELASTIC_MAX_RESTARTS"] = std::to_string(job.max_restarts);
+    const Ending ending =
+        config.backend == "sim" ? run_simulated(job, size, common) : run_ranks(job, size, common);
+    if (ending.status == 0 || ending.interrupted || restarts == job.max_restarts)
+      return ending.status;
+    std::fputs(fmt::format("rankwise: restart {} of {}\n", restarts + 1, job.max_restarts).c_str(),
+               stderr);
   }
-
-  const ReservedPort port;
-  return supervise(job.command, size, [&](int rank) {
-    Variables variables = rank_variables(rank, size, port.number());
-    variables.insert(common.begin(), common.end());
-    return variables;
-  });
 }
 
 }  // namespace rankwise::cli

@@ -10,6 +10,8 @@ namespace rankwise::cli {
 struct Job {
   std::optional<int> ranks;
   std::string config_file;
+  int max_restarts = 0;
+  bool prefix_output = false;
   std::vector<std::string> command;
 };
 

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <system_error>
 
+#include "bench.hpp"
 #include "job.hpp"
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/launcher.hpp"
@@ -25,7 +26,7 @@ int check_config(const std::string& file) {
 }
 
 int dispatch(int argc, char** argv) {
-  CLI::App app("Starts and checks Rankwise worlds.", "rankwise");
+  CLI::App app("Starts, checks and times Rankwise worlds.", "rankwise");
   app.set_version_flag("--version", RANKWISE_VERSION);
   app.require_subcommand(1);
 
@@ -35,12 +36,27 @@ int dispatch(int argc, char** argv) {
   run->add_option("-n", ranks, "Number of ranks (default: the config's world_size, or 1)")
       ->check(CLI::Range(1, rankwise::detail::kMaxWorldSize));
   run->add_option("--config", job.config_file, "The world's JSON file")->envname("RANKWISE_CONFIG");
+  run->add_option("--max-restarts", job.max_restarts,
+                  "Start all ranks anew this often after a failure")
+      ->check(CLI::Range(0, 1'000'000));
+  run->add_flag("--prefix-output", job.prefix_output, "Begin each line of output with its rank");
   run->add_option("PROGRAM", job.command, "After --: the program and its arguments");
   run->positionals_at_end();
 
   std::string file;
   CLI::App* check = app.add_subcommand("check", "Print a config with its defaults, or its error");
   check->add_option("FILE", file, "The world's JSON file")->required();
+
+  rankwise::cli::Bench bench;
+  CLI::App* timing =
+      app.add_subcommand("bench", "Time a call at several sizes; on sim, predict it");
+  timing->add_option("--config", bench.config_file, "The world's JSON file")
+      ->envname("RANKWISE_CONFIG");
+  timing->add_option("--op", bench.op, "A collective's name, or sendrecv")->capture_default_str();
+  timing->add_option("--sizes", bench.sizes, "In bytes, as 8,64KiB,1GiB")
+      ->delimiter(',')
+      ->capture_default_str();
+  timing->add_flag("--csv", bench.csv, "Print comma-separated values");
 
   // What follows "--" is the program's, and must reach it untouched by CLI11's syntax for lists.
   char** const end = argv + argc;
@@ -50,6 +66,10 @@ int dispatch(int argc, char** argv) {
   CLI11_PARSE(app, static_cast<int>(dashes - argv), argv);
 
   if (*check) return check_config(file);
+  if (*timing) {
+    rankwise::cli::run_bench(bench);
+    return 0;
+  }
   if (!job.command.empty() || end - dashes < 2) {
     throw std::runtime_error("name the program after \"--\": rankwise run -n 4 -- PROGRAM ARGS...");
   }

@@ -1,19 +1,18 @@
 #include "processes.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/prctl.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/signalfd.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include <array>
-#include <cerrno>
 #include <chrono>
-#include <csignal>
-#include <cstdlib>
 #include <cstring>
-#include <system_error>
+#include <list>
 #include <utility>
+
+#include "rankwise/detail/launcher.hpp"
+#include "relay.hpp"
 
 namespace rankwise::cli {
 namespace {
@@ -23,81 +22,95 @@ using Clock = std::chrono::steady_clock;
 /// From a failure to SIGTERM, and from there to SIGKILL.
 constexpr std::chrono::seconds kGrace{3};
 
-/// Runs in the child of a fork, which is safe because this program has one thread.
-[[noreturn]] void become(std::vector<std::string> command, const Variables& variables,
-                         const sigset_t& mask, pid_t parent, int report) {
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != parent) _exit(1);
-  sigprocmask(SIG_SETMASK, &mask, nullptr);
-  for (const auto& [name, value] : variables) {
-    value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str());
-  }
-  std::vector<char*> arguments(command.size() + 1, nullptr);
-  for (std::size_t i = 0; i < command.size(); ++i) arguments[i] = command[i].data();
-  execvp(arguments.front(), arguments.data());
-  const int error = errno;
-  _exit(write(report, &error, sizeof(error)) > 0 ? 127 : 126);
+/// The mask that this program was started with, which is the ranks' too.
+const sigset_t& original_mask() {
+  static const sigset_t kMask = [] {
+    sigset_t mask{};
+    sigprocmask(SIG_BLOCK, nullptr, &mask);
+    return mask;
+  }();
+  return kMask;
 }
 
-pid_t spawn(const std::vector<std::string>& command, const Variables& variables,
-            const sigset_t& mask) {
-  const auto failure = [&](int error) {
-    return std::system_error(error, std::generic_category(), "cannot start " + command.front());
-  };
-  std::array<int, 2> report{};  // Closed by a successful exec; otherwise it carries errno.
-  if (pipe2(report.data(), O_CLOEXEC) != 0) throw failure(errno);
-  const pid_t parent = getpid();
-  const pid_t child = fork();
-  if (child == 0) become(command, variables, mask, parent, report[1]);
-  int error = child < 0 ? errno : 0;
-  close(report[1]);
-  const bool failed = child < 0 || read(report[0], &error, sizeof(error)) > 0;
-  close(report[0]);
-  if (failed) throw failure(error);
-  return child;
+Descriptor watch_signals() {
+  original_mask();
+  sigset_t watched{};
+  sigemptyset(&watched);
+  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGPIPE}) {
+    struct sigaction inherited{};
+    sigaction(signal, nullptr, &inherited);
+    if (signal == SIGCHLD || inherited.sa_handler != SIG_IGN) sigaddset(&watched, signal);  // nohup
+  }
+  std::signal(SIGCHLD, SIG_DFL);
+  sigprocmask(SIG_BLOCK, &watched, nullptr);
+  return {signalfd(-1, &watched, SFD_CLOEXEC), "cannot watch signals"};
 }
 
 class Supervisor {
  public:
-  Supervisor() {
-    sigemptyset(&watched_);
-    for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGHUP}) {
-      struct sigaction inherited{};
-      sigaction(signal, nullptr, &inherited);
-      if (signal == SIGCHLD || inherited.sa_handler != SIG_IGN)
-        sigaddset(&watched_, signal);  // nohup
+  Supervisor() { adopt_orphans(); }
+  Supervisor(const Supervisor&) = delete;
+  Supervisor& operator=(const Supervisor&) = delete;
+  ~Supervisor() { end_children(inherited_); }
+
+  void start(const Team& team, int rank) {
+    Child child{team.command, team.variables_of(rank), original_mask()};
+    child.variables[detail::kBlameVariable] =
+        fmt::format("/proc/{}/fd/{}", getpid(), blame_.number());
+    std::vector<Descriptor> inlets;
+    for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+      if (!team.prefix_output) break;
+      inlets.push_back(relays_.emplace_back(fmt::format("[{}] ", rank), stream).take_inlet());
+      child.redirections[stream] = inlets.back().number();
     }
-    std::signal(SIGCHLD, SIG_DFL);
-    sigprocmask(SIG_BLOCK, &watched_, &original_mask_);
+    ranks_[spawn(child)] = rank;
   }
 
-  void start(int rank, const std::vector<std::string>& command, const Variables& variables) {
-    ranks_[spawn(command, variables, original_mask_)] = rank;
+  /// A terminal's signal does not reach ranks that start after it.
+  static bool interruption_pending() {
+    sigset_t pending{};
+    sigpending(&pending);
+    return sigismember(&pending, SIGINT) == 1;
   }
 
-  int wait() {
+  Ending wait() {
     while (!ranks_.empty()) {
-      siginfo_t info{};
-      const timespec tick{.tv_sec = 0, .tv_nsec = 100'000'000};
-      const int signal =
-          escalation_ ? sigtimedwait(&watched_, &info, &tick) : sigwaitinfo(&watched_, &info);
-      if (signal == SIGCHLD) {
-        reap(info.si_pid);  // Of several that have ended, the signal names the first.
-        while (reap(-1)) {
-        }
-      } else if (signal > 0) {
-        interrupted(signal, /*from_terminal=*/info.si_code == SI_KERNEL && signal == SIGINT);
-      }
+      handle_events();
       if (escalation_ && Clock::now() >= *escalation_) {
         stopping_ = true;
         send(std::exchange(next_signal_, SIGKILL));
         escalation_ = Clock::now() + kGrace;
       }
     }
-    return status_;
+    // All ranks fail at about the same time, and the one that caused it may well end last.
+    int blamed = 0;
+    if (read(blame_.number(), &blamed, sizeof(blamed)) == sizeof(blamed) &&
+        failures_.contains(blamed))
+      status_ = failures_[blamed];
+    return {status_, interruption_.has_value()};
   }
 
  private:
+  void handle_events() {
+    std::vector<pollfd> watched{{signals_.number(), POLLIN, 0}};
+    for (const Relay& relay : relays_) watched.push_back({relay.outlet(), POLLIN, 0});
+    poll(watched.data(), watched.size(), escalation_ ? 100 : -1);
+    std::size_t next = 1;
+    relays_.remove_if([&](Relay& relay) { return watched[next++].revents != 0 && !relay.pump(); });
+
+    signalfd_siginfo info{};
+    if (watched.front().revents == 0 || read(signals_.number(), &info, sizeof(info)) <= 0) return;
+    const auto signal = static_cast<int>(info.ssi_signo);
+    if (signal == SIGCHLD) {
+      reap(static_cast<pid_t>(
+          info.ssi_pid));  // Of several that have ended, the signal names the first.
+      while (reap(-1)) {
+      }
+    } else if (signal != SIGPIPE) {  // Its relay has closed, and so passes that on to the rank.
+      interrupted(signal, /*from_terminal=*/info.ssi_code == SI_KERNEL && signal == SIGINT);
+    }
+  }
+
   bool reap(pid_t which) {
     int outcome = 0;
     const pid_t child = waitpid(which, &outcome, WNOHANG);
@@ -107,12 +120,15 @@ class Supervisor {
 
     const bool killed = WIFSIGNALED(outcome);
     const int status = killed ? 128 + WTERMSIG(outcome) : WEXITSTATUS(outcome);
-    fmt::print(stderr, "rankwise: rank {} (process {}) {}\n", rank.mapped(), child,
-               killed ? fmt::format("was ended by a signal: {}", strsignal(WTERMSIG(outcome)))
-                      : fmt::format("exited with status {}", status));
-    if (status_ == 0) escalation_ = Clock::now() + kGrace;
-    // A killed rank's sockets close before it is reaped, so those who report it may end first.
-    if (status_ == 0 || (killed && status_ < 128)) status_ = status;
+    const std::string text =
+        fmt::format("rankwise: rank {} (process {}) {}\n", rank.mapped(), child,
+                    killed ? fmt::format("was ended by a signal: {}", strsignal(WTERMSIG(outcome)))
+                           : fmt::format("exited with status {}", status));
+    std::fputs(text.c_str(), stderr);
+    failures_[rank.mapped()] = status;
+    if (status_ != 0) return true;
+    status_ = status;
+    escalation_ = Clock::now() + kGrace;
     return true;
   }
 
@@ -126,16 +142,22 @@ class Supervisor {
     interruption_ = Clock::now();
     stopping_ = true;
     if (status_ == 0) status_ = 128 + signal;
-    if (!from_terminal) send(signal);  // A terminal signals the ranks itself.
+    for (const auto& [child, rank] : ranks_) {
+      // A terminal signals those in this process's group itself.
+      if (!from_terminal || getpgid(child) != getpgrp()) kill(child, signal);
+    }
   }
 
   void send(int signal) const {
     for (const auto& [child, rank] : ranks_) kill(child, signal);
   }
 
-  sigset_t watched_{};
-  sigset_t original_mask_{};
+  Descriptor signals_ = watch_signals();
+  Descriptor blame_{memfd_create("rankwise-blame", MFD_CLOEXEC), "cannot make a file in memory"};
+  std::vector<pid_t> inherited_ = children();  // Of a shell that this process replaced.
+  std::list<Relay> relays_;
   std::map<pid_t, int> ranks_;
+  std::map<int, int> failures_;  // Statuses, by rank.
   int status_ = 0;
   bool stopping_ = false;  // Ranks that end from now on were told to.
   std::optional<Clock::time_point> interruption_;
@@ -145,10 +167,12 @@ class Supervisor {
 
 }  // namespace
 
-int supervise(const std::vector<std::string>& command, int ranks,
-              const std::function<Variables(int rank)>& variables_of) {
+Ending supervise(const Team& team) {
   Supervisor supervisor;
-  for (int rank = 0; rank < ranks; ++rank) supervisor.start(rank, command, variables_of(rank));
+  for (int rank = 0; rank < team.ranks; ++rank) {
+    if (Supervisor::interruption_pending()) return {128 + SIGINT, /*interrupted=*/true};
+    supervisor.start(team, rank);
+  }
   return supervisor.wait();
 }
 

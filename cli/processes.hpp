@@ -1,21 +1,29 @@
 #pragma once
 
 #include <functional>
-#include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
+#include "spawn.hpp"
+
 namespace rankwise::cli {
 
-/// Changes to the environment. One without a value is removed.
-using Variables = std::map<std::string, std::optional<std::string>>;
+struct Team {
+  std::vector<std::string> command;
+  int ranks = 1;
+  std::function<Variables(int rank)> variables_of;
+  bool prefix_output = false;
+};
 
-/// Starts `command` once for each rank, and returns when all have ended: 0, or the status of the
-/// first that failed (128 + N for signal N). After a failure, the others have a moment to report it
-/// and are then stopped. SIGINT, SIGTERM and SIGHUP are passed on, and no rank outlives this
-/// process.
-int supervise(const std::vector<std::string>& command, int ranks,
-              const std::function<Variables(int rank)>& variables_of);
+struct Ending {
+  /// 0, or that of the first rank that failed (128 + N for signal N).
+  int status = 0;
+  bool interrupted = false;
+};
+
+/// Starts the command once for each rank, and returns when all have ended. After a failure, the
+/// others have a moment to report it and are then stopped. SIGINT, SIGTERM and SIGHUP are passed
+/// on, and stay blocked afterward. No process that a rank started is left behind.
+Ending supervise(const Team& team);
 
 }  // namespace rankwise::cli

@@ -1,12 +1,11 @@
 find_package(Eigen3 REQUIRED NO_MODULE)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(ZLIB REQUIRED)
 
 rankwise_executable(train_fashion
   train_fashion/dataset.cpp train_fashion/main.cpp train_fashion/mlp.cpp train_fashion/report.cpp)
 target_link_libraries(train_fashion PRIVATE CLI11::CLI11 Eigen3::Eigen OpenSSL::Crypto ZLIB::ZLIB)
-# Unoptimised Eigen is over 50 times slower, so the model is optimised in a debug build too.
-set_source_files_properties(train_fashion/mlp.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Debug>:-O2>)
+# Unoptimised Eigen is over 50 times slower, so the example is optimised in a debug build too.
+target_compile_options(train_fashion PRIVATE $<$<CONFIG:Debug>:-O2>)
 
 rankwise_executable(find_bugs
   find_bugs/bad_days.cpp find_bugs/hangs.cpp find_bugs/main.cpp find_bugs/wrong_results.cpp)

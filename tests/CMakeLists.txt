@@ -7,14 +7,19 @@ rankwise_compile_options(test_support)
 target_include_directories(test_support PUBLIC support)
 target_link_libraries(test_support PUBLIC rankwise::rankwise rankwise::sim doctest::doctest)
 
+set(launcher_variables OMPI_COMM_WORLD_RANK PMI_RANK RANK RANKWISE_CONFIG RANKWISE_SECRET
+  RANKWISE_WORLD_SIZE SLURM_PROCID TORCHELASTIC_USE_AGENT_STORE)
+list(TRANSFORM launcher_variables APPEND "=unset:")
+
 # Tests labelled "heavy" are left out of unoptimised and sanitized runs.
 function(rankwise_test name)
   cmake_parse_arguments(PARSE_ARGV 1 test "HEAVY" "" "")
   add_test(NAME ${name} COMMAND ${test_UNPARSED_ARGUMENTS})
   set_tests_properties(${name} PROPERTIES
     TIMEOUT 300
+    SKIP_RETURN_CODE 77
     FAIL_REGULAR_EXPRESSION "test cases: +0 \\|"
-    ENVIRONMENT_MODIFICATION "RANK=unset:;RANKWISE_CONFIG=unset:;RANKWISE_WORLD_SIZE=unset:")
+    ENVIRONMENT_MODIFICATION "${launcher_variables}")
   if(test_HEAVY)
     set_tests_properties(${name} PROPERTIES LABELS heavy)
   endif()
@@ -29,9 +34,9 @@ endfunction()
 
 # One suite for every backend.
 rankwise_test_program(conformance_tests
-  conformance/async_test.cpp conformance/failures_test.cpp conformance/groups_test.cpp
-  conformance/large_test.cpp conformance/movement_test.cpp conformance/numbers_test.cpp
-  conformance/reductions_test.cpp conformance/usage_test.cpp)
+  conformance/async_test.cpp conformance/diagnosis_test.cpp conformance/failures_test.cpp
+  conformance/groups_test.cpp conformance/large_test.cpp conformance/movement_test.cpp
+  conformance/numbers_test.cpp conformance/reductions_test.cpp conformance/usage_test.cpp)
 foreach(backend sim sim-transfers tcp)
   rankwise_test(conformance.${backend}
     conformance_tests --backend=${backend} --test-suite-exclude=large)
@@ -46,11 +51,13 @@ endif()
 
 rankwise_test_program(unit_tests
   unit/config_test.cpp unit/data_parallel_test.cpp unit/diagnosis_test.cpp unit/dlpack_test.cpp
-  unit/explore_test.cpp unit/fault_test.cpp unit/fold_test.cpp unit/link_test.cpp
+  unit/explore_test.cpp unit/fault_test.cpp unit/fold_test.cpp unit/fuzz_test.cpp
+  unit/launcher_test.cpp unit/link_test.cpp
   unit/optimizers_test.cpp unit/outside_backend_test.cpp unit/property_test.cpp unit/race_test.cpp
   unit/rendezvous_test.cpp unit/sampler_test.cpp unit/sim_test.cpp unit/tensor_test.cpp)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/backends/tcp/src)
-target_link_libraries(unit_tests PRIVATE rankwise::tcp Boost::headers dlpack::dlpack rapidcheck)
+target_link_libraries(unit_tests PRIVATE rankwise::tcp Boost::headers dlpack::dlpack
+  nlohmann_json::nlohmann_json rapidcheck)
 set(suites config property sim tcp tensor train)
 foreach(suite IN LISTS suites)
   rankwise_test(unit.${suite} unit_tests --test-suite=${suite})
@@ -63,6 +70,11 @@ set(cli $<TARGET_FILE:rankwise_cli>)
 rankwise_executable(rank_program programs/rank_program.cpp)
 rankwise_test(cli
   ${programs}/cli_test.sh ${cli} $<TARGET_FILE:rank_program> ${PROJECT_SOURCE_DIR}/configs)
+rankwise_test(frozen HEAVY ${programs}/frozen_test.sh ${cli} $<TARGET_FILE:rank_program>)
+rankwise_test(hosts HEAVY ${programs}/hosts_test.sh $<TARGET_FILE:rank_program>)
+rankwise_test(many_ranks HEAVY ${cli} run -n 128 -- $<TARGET_FILE:rank_program> sum)
+set_tests_properties(many_ranks PROPERTIES PASS_REGULAR_EXPRESSION "rank 127 of 128: 8256")
+set_tests_properties(frozen hosts many_ranks PROPERTIES RUN_SERIAL ON)  # Crowded, all seem frozen.
 rankwise_executable(googletest_test programs/googletest_test.cpp)
 target_link_libraries(googletest_test PRIVATE GTest::gtest_main)
 target_compile_options(googletest_test PRIVATE -O0)

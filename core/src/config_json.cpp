@@ -196,7 +196,8 @@ void read(const Value& value, Config::Sim& sim) {
 }
 
 void read(const Value& value, Config::Tcp& tcp) {
-  value.read_object({{"address", [&](const Value& v) { tcp.address = v.text(); }}});
+  value.read_object({{"address", [&](const Value& v) { tcp.address = v.text(); }},
+                     {"interface", [&](const Value& v) { tcp.interface = v.text(); }}});
 }
 
 void read(const Value& value, Config::Nccl& nccl) {

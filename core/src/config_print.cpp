@@ -9,11 +9,11 @@ namespace rankwise {
 namespace {
 
 using detail::format_duration;
-using Json = nlohmann::ordered_json;
+using Ordered = nlohmann::ordered_json;
 
-Json json_of(const Fault& fault) {
-  Json json{{"kind", detail::kFaultKinds.at(static_cast<std::size_t>(fault.kind))},
-            {"rank", fault.rank}};
+Ordered json_of(const Fault& fault) {
+  Ordered json{{"kind", detail::kFaultKinds.at(static_cast<std::size_t>(fault.kind))},
+               {"rank", fault.rank}};
   if (fault.at_call) json["at_call"] = *fault.at_call;
   if (fault.at_time) json["at_time"] = format_duration(*fault.at_time);
   if (fault.duration) json["duration"] = format_duration(*fault.duration);
@@ -23,19 +23,19 @@ Json json_of(const Fault& fault) {
   return json;
 }
 
-Json json_of(const Config::Sim& sim) {
-  Json json;
+Ordered json_of(const Config::Sim& sim) {
+  Ordered json;
   json["cluster"] = {{"latency", format_duration(sim.cluster.latency)},
                      {"bandwidth", sim.cluster.bandwidth}};
   json["jitter"] = sim.jitter;
-  json["faults"] = Json::array();
+  json["faults"] = Ordered::array();
   for (const Fault& fault : sim.faults) json["faults"].push_back(json_of(fault));
   json["stuck_after"] = format_duration(sim.stuck_after);
   return json;
 }
 
-Json json_of(const Config& config) {
-  Json json;
+Ordered json_of(const Config& config) {
+  Ordered json;
   if (!config.backend.empty()) json["backend"] = config.backend;
   if (config.world_size) json["world_size"] = *config.world_size;
   if (config.rank) json["rank"] = *config.rank;
@@ -45,11 +45,12 @@ Json json_of(const Config& config) {
   json["check_finite"] = config.check_finite;
   json["sim"] = json_of(config.sim);
   if (!config.tcp.address.empty()) json["tcp"]["address"] = config.tcp.address;
+  if (!config.tcp.interface.empty()) json["tcp"]["interface"] = config.tcp.interface;
   json["nccl"] = {{"exact", config.nccl.exact}, {"check", config.nccl.check}};
   return json;
 }
 
-void drop_equal(Json& json, const Json& defaults) {
+void drop_equal(Ordered& json, const Ordered& defaults) {
   for (const auto& [key, usual] : defaults.items()) {
     if (json[key] == usual) {
       json.erase(key);
@@ -64,7 +65,7 @@ void drop_equal(Json& json, const Json& defaults) {
 std::string Config::to_json() const { return json_of(*this).dump(2); }
 
 std::string detail::brief_json(const Config& config) {
-  Json json = json_of(config);
+  Ordered json = json_of(config);
   drop_equal(json, json_of(Config()));
   return json.dump();
 }

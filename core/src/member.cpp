@@ -13,7 +13,7 @@ void Member::require_served_devices(const Operation& operation) const {
   }
 }
 
-std::vector<Operation> Member::alone(Operation operation) {
+std::vector<Operation> Member::alone(Operation&& operation) {
   std::vector<Operation> batch;
   batch.push_back(std::move(operation));
   return batch;

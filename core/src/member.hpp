@@ -31,15 +31,15 @@ class Member {
 
   calls::Caller at(CallSite site) const { return {group_, std::move(site)}; }
 
-  void call(Operation operation) { rank_->call(numbered(alone(std::move(operation)))); }
-  CommHandle start(Operation operation) { return start(alone(std::move(operation))); }
+  void call(Operation&& operation) { rank_->call(numbered(alone(std::move(operation)))); }
+  CommHandle start(Operation&& operation) { return start(alone(std::move(operation))); }
   CommHandle start(std::vector<Operation> batch) {
     return rank_->start(numbered(std::move(batch)));
   }
 
  private:
   void require_served_devices(const Operation& operation) const;
-  static std::vector<Operation> alone(Operation operation);
+  static std::vector<Operation> alone(Operation&& operation);
   std::vector<Operation> numbered(std::vector<Operation> batch);
 
   std::shared_ptr<Rank> rank_;

@@ -4,15 +4,22 @@
 
 namespace rankwise::detail {
 
+Rounds::Rounds(const Operation& call, Tensor& scratch) : call_(call), scratch_(scratch) {
+  // In an uneven alltoall, each pair compares its own count.
+  if (call.kind != CallKind::AllToAll || call.send_rows.empty()) envelope_ = envelope(call);
+}
+
 void Rounds::add(CallKind kind, const Tensor& data, int peer) {
-  transfers_.push_back({.kind = kind,
-                        .group = call_.group,
-                        .in = data,
-                        .out = data,
-                        .peer = peer,
-                        .site = call_.site,
-                        .channel = collective_channel(*call_.group),
-                        .part_of = &call_});
+  if (transfers_.empty()) transfers_.reserve(2);
+  Operation& transfer = transfers_.emplace_back();
+  transfer.kind = kind;
+  transfer.group = call_.group;
+  transfer.in = transfer.out = data;
+  transfer.peer = peer;
+  transfer.site = call_.site;
+  transfer.channel = collective_channel(*call_.group);
+  transfer.part_of = &call_;
+  transfer.shared_envelope = envelope_;
 }
 
 std::vector<Tensor> Rounds::scratch(int count, std::int64_t elements, DType dtype) {

@@ -3,6 +3,7 @@
 #include <coroutine>
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -17,7 +18,7 @@ namespace rankwise::detail {
 class Rounds {
  public:
   /// `scratch` is a byte buffer that may be grown, and is used again by later collectives.
-  Rounds(const Operation& call, Tensor& scratch) : call_(call), scratch_(scratch) {}
+  Rounds(const Operation& call, Tensor& scratch);
 
   const Operation& call() const { return call_; }
   int rank() const { return call_.group->rank; }
@@ -46,6 +47,7 @@ class Rounds {
 
   const Operation& call_;
   Tensor& scratch_;
+  std::string envelope_;
   std::vector<Operation> transfers_;
   std::coroutine_handle<> paused_;
 };

@@ -20,7 +20,9 @@ std::string waiting_for(const std::vector<int>& ranks) {
 }
 
 void add_last_call(CallTable& table, int rank, const RankReport& report) {
-  if (report.last_call) {
+  if (!report.answers) {
+    table.add_state(rank, "does not answer");
+  } else if (report.last_call) {
     table.add_past(report.finished ? "finished after" : "silent since", *report.last_call);
   } else {
     table.add_state(rank, report.finished ? "finished" : "silent");
@@ -216,14 +218,16 @@ std::optional<DeadlockError> find_deadlock(const Reports& reports) {
 }
 
 TimeoutError timeout_error(const Request& overdue, const Reports& reports) {
-  const int rank = signature_of(overdue.operations().front()).rank;
+  return timeout_error(signature_of(overdue.operations().front()).rank, describe(overdue), reports);
+}
+
+TimeoutError timeout_error(int rank, std::string_view call, const Reports& reports) {
   const WaitGraph graph(reports);
   const std::vector<int> blamed = graph.holdouts(rank);
   return TimeoutError(
       fmt::format("timeout: rank {} gave up on {}{}{}\n"
                   "hint: if the ranks are only slow, raise the config's \"timeout\"",
-                  rank, describe(overdue),
-                  blamed.empty() ? "" : ", held up by " + name_ranks(blamed),
+                  rank, call, blamed.empty() ? "" : ", held up by " + name_ranks(blamed),
                   table_text(graph, reports, blamed)),
       blamed);
 }

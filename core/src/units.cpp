@@ -38,6 +38,22 @@ constexpr std::array<Unit, 10> kBitsPerSecond{{{"b/s", 1},
                                                {"GB/s", 8 * kGiga},
                                                {"TB/s", 8 * kTera}}};
 
+constexpr std::array<Unit, 15> kBytes{{{"", 1},
+                                       {"B", 1},
+                                       {"K", 1LL << 10},
+                                       {"M", 1LL << 20},
+                                       {"G", 1LL << 30},
+                                       {"T", 1LL << 40},
+                                       {"KiB", 1LL << 10},
+                                       {"MiB", 1LL << 20},
+                                       {"GiB", 1LL << 30},
+                                       {"TiB", 1LL << 40},
+                                       {"kB", kKilo},
+                                       {"KB", kKilo},
+                                       {"MB", kMega},
+                                       {"GB", kGiga},
+                                       {"TB", kTera}}};
+
 std::optional<double> parse_quantity(std::string_view text, std::span<const Unit> units,
                                      double divisor) {
   double number = 0;
@@ -66,6 +82,12 @@ std::optional<double> parse_seconds(std::string_view text) {
 
 std::optional<double> parse_bandwidth(std::string_view text) {
   return parse_quantity(text, kBitsPerSecond, 8);
+}
+
+std::optional<std::int64_t> parse_bytes(std::string_view text) {
+  const std::optional<double> bytes = parse_quantity(text, kBytes, 1);
+  if (!bytes || *bytes < 0 || *bytes > 0x1p60) return std::nullopt;
+  return std::llround(*bytes);
 }
 
 std::string format_duration(std::chrono::nanoseconds duration) {

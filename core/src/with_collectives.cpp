@@ -1,7 +1,7 @@
 // with_collectives(): runs the algorithms on top of a backend's transfers.
 
 #include <atomic>
-#include <deque>
+#include <list>
 #include <map>
 #include <mutex>
 
@@ -18,7 +18,7 @@ using detail::Task;
 
 /// One collective, from its first round to its last.
 struct Run {
-  Run(Posted started, Tensor spare)
+  Run(Posted started, Tensor&& spare)
       : posted(std::move(started)), scratch(std::move(spare)), rounds(*posted.call, scratch) {}
 
   Posted posted;
@@ -134,8 +134,8 @@ class WithCollectives final : public CommunicationPrimitive {
   }
 
   std::mutex mutex_;
-  std::map<std::uint64_t, std::deque<Posted>> queues_;  // By group: those behind the running call.
-  Tensor spare_;                                        // Scratch that no run holds.
+  std::map<std::uint64_t, std::list<Posted>> queues_;  // By group: those behind the running call.
+  Tensor spare_;                                       // Scratch that no run holds.
   std::exception_ptr failure_;
   std::unique_ptr<CommunicationPrimitive> transfers_;  // Last, so its threads end first.
 };

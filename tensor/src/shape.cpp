@@ -9,22 +9,37 @@
 
 namespace rankwise {
 
+Shape::Shape(const std::vector<std::int64_t>& extents) {
+  for (const std::int64_t extent : extents) append(extent);
+}
+
+void Shape::append(std::int64_t extent) {
+  if (few_size_ < few_.size()) {
+    few_[few_size_++] = extent;
+    return;
+  }
+  if (many_.empty()) many_.assign(few_.begin(), few_.end());
+  many_.push_back(extent);
+}
+
 std::int64_t Shape::operator[](std::size_t dimension) const {
   if (dimension >= size()) {
     throw UsageError(fmt::format("shape {} has no dimension {}", to_string(*this), dimension));
   }
-  return extents_[dimension];
+  return begin()[dimension];
 }
 
 Shape Shape::row() const {
-  if (extents_.empty()) throw UsageError("a scalar has no rows");
-  return std::vector<std::int64_t>(begin() + 1, end());
+  if (size() == 0) throw UsageError("a scalar has no rows");
+  Shape row;
+  for (const std::int64_t* extent = begin() + 1; extent != end(); ++extent) row.append(*extent);
+  return row;
 }
 
 Shape Shape::stacked(std::int64_t count) const {
-  std::vector<std::int64_t> extents(size() + 1, count);
-  std::copy(begin(), end(), extents.begin() + 1);
-  return extents;
+  Shape whole{count};
+  for (const std::int64_t extent : *this) whole.append(extent);
+  return whole;
 }
 
 std::string to_string(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }

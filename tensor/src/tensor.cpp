@@ -119,11 +119,9 @@ Tensor Tensor::slice(std::int64_t begin, std::int64_t end) const {
     throw UsageError(fmt::format("{} has no rows [{}, {})", to_string(*this), begin, end));
   }
   const std::int64_t row = numel_ == 0 ? 0 : numel_ / shape_[0];
-  std::vector<std::int64_t> extents(shape_.begin(), shape_.end());
-  extents.front() = end - begin;
 
   Tensor view = *this;
-  view.shape_ = std::move(extents);
+  view.shape_ = shape_.row().stacked(end - begin);
   view.numel_ = (end - begin) * row;
   if (data_ != nullptr) {
     view.data_ =

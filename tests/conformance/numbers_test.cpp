@@ -9,7 +9,7 @@ namespace rankwise::test {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+constexpr float kNotANumber = std::numeric_limits<float>::quiet_NaN();
 
 Config checking(int size) {
   Config config = world_of(size);
@@ -19,7 +19,7 @@ Config checking(int size) {
 
 TEST_CASE("check_finite names the rank and the call that brought the value, before it spreads") {
   for (const DType dtype : {DType::Float16, DType::BFloat16, DType::Float32, DType::Float64}) {
-    for (const float bad : {kNan, kInfinity, -kInfinity}) {
+    for (const float bad : {kNotANumber, kInfinity, -kInfinity}) {
       const Caught error = caught<NumericError>([&] {
         run(checking(3), [&](ProcessGroup& world) {
           for (int step = 1; step <= 4; ++step) {
@@ -40,7 +40,7 @@ TEST_CASE("check_finite names the rank and the call that brought the value, befo
 
 TEST_CASE("check_finite looks only at what a rank brings to a collective, and only if asked") {
   run(checking(2), [](ProcessGroup& world) {
-    const auto garbage = [](int count) { return Tensor::full({count}, kNan); };
+    const auto garbage = [](int count) { return Tensor::full({count}, kNotANumber); };
     world.broadcast(world.rank() == 0 ? tensor({1.0F}) : garbage(1), 0);
     world.allgather(tensor({1.0F}), garbage(2));
     world.scatter(world.rank() == 1 ? tensor({1.0F, 2.0F}) : garbage(2), garbage(1), 1);
@@ -48,9 +48,10 @@ TEST_CASE("check_finite looks only at what a rank brings to a collective, and on
     CHECK_NOTHROW(require_same(world, garbage(3)));
   });
   CHECK_FAILS(NumericError, "broadcast #2", run(checking(2), [](ProcessGroup& world) {
-                Batch(world).barrier().broadcast(tensor({kNan}), 1).submit().wait();
+                Batch(world).barrier().broadcast(tensor({kNotANumber}), 1).submit().wait();
               }));
-  run(world_of(2), [](ProcessGroup& world) { CHECK_NOTHROW(world.allreduce(tensor({kNan}))); });
+  run(world_of(2),
+      [](ProcessGroup& world) { CHECK_NOTHROW(world.allreduce(tensor({kNotANumber}))); });
 }
 
 TEST_CASE("require_same passes equal replicas of any dtype and size") {
@@ -69,7 +70,7 @@ TEST_CASE("require_same names each rank that differs from most, and leaves the g
   run(world_of(8), [](ProcessGroup& world) {
     const Tensor weights = Tensor::full({3, 4}, 0.1F).named("w");
     if (world.rank() == 0) weights.values<float>()[9] = std::nextafter(0.1F, 1.0F);
-    if (world.rank() >= 6) weights.values<float>()[2] = weights.values<float>()[5] = kNan;
+    if (world.rank() >= 6) weights.values<float>()[2] = weights.values<float>()[5] = kNotANumber;
     const Caught error = caught<MismatchError>([&] { require_same(world, weights, at(12)); });
     CHECK(error.text ==
           R"(mismatch: ranks 0, 6-7 differ from ranks 1-5 in float32[3, 4] "w", at job.cpp:12
@@ -104,7 +105,8 @@ TEST_CASE("require_same compares bits, dtypes and shapes, and counts ranks in th
       return error;
     };
     CHECK_SAYS(differ(tensor({1.0, 0.0}), tensor({1.0, -0.0})), "index 1 is -0");
-    CHECK_SAYS(differ(tensor({kNan}), tensor({-kNan})), "is NaN, but with other bits");
+    CHECK_SAYS(differ(tensor({kNotANumber}), tensor({-kNotANumber})),
+               "is NaN, but with other bits");
     CHECK_SAYS(differ(tensor({0}), tensor({0.0F})), "float32[1], not int32[1]");
     CHECK_SAYS(differ(tensor({1}), tensor({1, 2})), "int32[2], not int32[1]");
   });

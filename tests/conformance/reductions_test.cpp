@@ -122,7 +122,10 @@ TEST_CASE("counts at and past each algorithm's threshold") {
   for (const int size : kWorldSizes) {
     const std::size_t halves = detail::kTreeLimitBytes / 2;
     const std::size_t doubles = detail::chunk_bytes(size) / 8 * size;
-    check_cases(size, {make_case(size, ReduceOp::Avg, DType::Float16, {halves}),
+    const std::size_t few = detail::kDoublingLimitBytes / 2;
+    check_cases(size, {make_case(size, ReduceOp::Avg, DType::BFloat16, {few}),
+                       make_case(size, ReduceOp::Avg, DType::BFloat16, {few + 1}),
+                       make_case(size, ReduceOp::Avg, DType::Float16, {halves}),
                        make_case(size, ReduceOp::Avg, DType::BFloat16, {halves + 1}),
                        make_case(size, ReduceOp::Sum, DType::Float64, {doubles + 1})});
   }

@@ -55,20 +55,62 @@ says ' of 2: 3' 32
 
 # All survivors blame the rank that failed, and the job has that rank's status.
 for culprit in 0 2; do
-  exits 1 "$rankwise" run -n 4 -- "$program" throw "$culprit"
+  exits 3 "$rankwise" run -n 4 -- "$program" throw "$culprit"
   says 'error: out of ideas'
   says "PeerError: rank $culprit failed: out of ideas" 3
   exits 137 "$rankwise" run -n 4 -- "$program" kill "$culprit"
+  says "PeerError: rank $culprit was lost" 3
+  exits 1 "$rankwise" run -n 4 -- "$program" exit "$culprit"
   says "PeerError: rank $culprit was lost" 3
 done
 exits 7 "$rankwise" run -n 3 -- sh -c '[ "$RANK" = 1 ] && exit 7; exec sleep 1000'
 says 'rank 1 (process'
 exits 137 "$rankwise" run -- sh -c 'kill -KILL $$'
 
+exits 1 bash -c 'ulimit -n 16; exec "$@"' - "$rankwise" run -n 24 -- "$program" sum
+says 'file descriptors in this process, whose limit is 16' 24
+
+# Restarts, each with a secret of its own unless the user has one.
+attempt='echo "attempt $TORCHELASTIC_RESTART_COUNT $RANKWISE_SECRET"; [ "$TORCHELASTIC_RESTART_COUNT" = 2 ] || exit 5'
+exits 0 env -u RANKWISE_SECRET "$rankwise" run --max-restarts 9 -- sh -c "$attempt"
+says 'rankwise: restart' 2
+[[ $(grep -oE ' [0-9a-f]{64}$' <<<"$output" | sort -u | wc -l) == 3 ]] || fail "not three secrets"
+exits 5 env RANKWISE_SECRET=mine "$rankwise" run --max-restarts 1 -- sh -c "$attempt"
+says ' mine' 2
+
+# Prefixed lines stay whole, and on their own stream.
+exits 0 "$rankwise" run -n 3 --prefix-output -- sh -c 'seq -f "line %g of $RANK" 5000; printf end'
+[[ $(grep -cE '^\[(.)\] line [0-9]+ of \1$' <<<"$output") == 15000 ]] || fail "torn lines"
+says '] end' 3
+exits 0 sh -c '"$0" run -n 2 --prefix-output -- sh -c "echo out; echo err >&2" >/dev/null' "$rankwise"
+says '[1] err'
+says out 0
+exits 0 sh -c '"$0" run -n 2 --prefix-output -- yes 2>/dev/null | head -n 1' "$rankwise"
+
+# What a rank leaves behind ends too, or this output would stay open.
+exits 0 "$rankwise" run -n 2 -- sh -c '(sleep 1000; :) & setsid sleep 1000 &'
+
+# bench predicts on the simulator, and measures as threads or processes.
+echo '{"backend": "sim", "world_size": 4, "sim": {"cluster": {"latency": 0, "bandwidth": "1GB/s"}}}' >slow.json
+exits 0 "$rankwise" bench --config slow.json --op allreduce --sizes 1MB,8GB --csv
+says 'op,ranks,bytes,time_us,algbw_GBps,busbw_GBps'
+says 'allreduce,4,1000000,1500.000,0.666667,1'
+says 'allreduce,4,8000000000,12000000.000,'
+for op in reduce broadcast allgather reduce_scatter gather scatter alltoall barrier split sendrecv; do
+  exits 0 "$rankwise" bench --config slow.json --op "$op" --sizes 1KiB
+  says "$op  "
+done
+exits 0 "$rankwise" run -n 3 -- "$rankwise" bench --op allgather --sizes 100 --csv
+says 'allgather,3,96,'
+exits 1 "$rankwise" bench --op allreduse
+says 'must be one of allreduce, reduce'
+exits 1 "$rankwise" bench --sizes 8,1XB
+says '--sizes has "1XB"'
+
 # A signal reaches the ranks, and none outlives the launcher: their pipe closes.
 mkfifo started
 for signal in TERM KILL; do
-  "$rankwise" run -n 2 -- sh -c 'echo up; exec sleep 1000' >started &
+  "$rankwise" run -n 2 --max-restarts 1 -- sh -c 'echo up; exec sleep 1000' >started &
   launcher=$!
   {
     read -r _ && read -r _

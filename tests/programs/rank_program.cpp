@@ -1,11 +1,17 @@
-// A rank program for the tests of real processes.
+// A rank program for the tests of real processes. A rank that gets an error prints it, and exits
+// with 1; with 3 if the error is its own.
 //
-//   rank_program sum             prints "rank R of N: SUM"
-//   rank_program throw RANK      that rank throws, and the others print their error
-//   rank_program kill RANK       that rank is killed amid large transfers, likewise
+//   rank_program sum                 prints "rank R of N: SUM"
+//   rank_program throw RANK          that rank throws
+//   rank_program kill|exit|freeze RANK   that befalls the rank amid large transfers
+//   rank_program freeze-late RANK    it freezes when no call needs it any more
+//   rank_program cut RANK COMMAND    it runs the command between two calls
+
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <rankwise/rankwise.hpp>
 #include <string>
 
@@ -19,14 +25,19 @@ void sum(const ProcessGroup& world) {
   std::printf("rank %d of %d: %d\n", world.rank(), world.size(), total);
 }
 
-void fail(const ProcessGroup& world, const std::string& how, int culprit) {
+void fail(const ProcessGroup& world, const std::vector<std::string>& arguments) {
+  const std::string how = world.rank() == std::stoi(arguments.at(1)) ? arguments[0] : "";
   world.barrier();
+  if (how == "cut" && std::system(arguments.at(2).c_str()) != 0) throw std::logic_error("no cut");
   std::vector<CommHandle> handles(3);
   for (CommHandle& handle : handles) handle = world.iallreduce(Tensor::zeros({4'000'000}));
-  if (world.rank() == culprit && how == "kill") std::raise(SIGKILL);
-  handles.clear();
-  if (world.rank() == culprit) throw std::logic_error("out of ideas");
+  if (how == "kill") std::raise(SIGKILL);
+  if (how == "exit") _exit(0);
+  if (how == "freeze") std::raise(SIGSTOP);
+  for (CommHandle& handle : handles) handle.wait();
+  if (how == "throw") throw std::logic_error("out of ideas");
   world.barrier();
+  if (how == "freeze-late") std::raise(SIGSTOP);
 }
 
 }  // namespace
@@ -34,13 +45,18 @@ void fail(const ProcessGroup& world, const std::string& how, int culprit) {
 int main(int argc, char** argv) {
   try {
     run([&](ProcessGroup& world) {
-      argc == 3 ? fail(world, argv[1], std::stoi(argv[2])) : sum(world);
+      argc >= 3 ? fail(world, {argv + 1, argv + argc}) : sum(world);
     });
     return 0;
   } catch (const PeerError& error) {
     std::printf("PeerError: %s\n", error.what());
+  } catch (const Error& error) {
+    std::printf("error: %s\nblames:", error.what());
+    for (const int rank : error.ranks()) std::printf(" %d", rank);
+    std::puts(".");
   } catch (const std::exception& error) {
     std::printf("error: %s\n", error.what());
+    return 3;
   }
   return 1;
 }

@@ -2,28 +2,12 @@
 #include <rankwise/primitive.hpp>
 
 #include "rankwise/detail/config_support.hpp"
-#include "rankwise/detail/launcher.hpp"
 #include "testing.hpp"
 
 namespace rankwise::test {
 namespace {
 
 TEST_SUITE_BEGIN("config");
-
-using Variables = std::map<std::string, std::string>;
-
-Config resolved(std::string_view json, const Variables& variables) {
-  return detail::resolve(Config::parse(json), [&](const std::string& name) {
-    return variables.contains(name) ? std::optional(variables.at(name)) : std::nullopt;
-  });
-}
-
-/// Rank 1 of 2 under torchrun, with some variables changed.
-Variables torchrun(Variables changes = {}) {
-  changes.insert(
-      {{"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "node0"}, {"MASTER_PORT", "29500"}});
-  return changes;
-}
 
 TEST_CASE("every key is read, and survives printing") {
   const Config first = Config::parse(R"({
@@ -34,7 +18,7 @@ TEST_CASE("every key is read, and survives printing") {
             "faults": [{"kind": "flip_bit", "rank": 9, "at_call": 5, "bit": 30},
                        {"kind": "slow_link", "rank": 0, "peer": 1, "at_time": "1ms",
                         "duration": 3, "factor": 2.5}]},
-    "tcp": {"address": "[::1]:29500"}, "nccl": {"exact": true, "check": false}
+    "tcp": {"address": "[::1]:29500", "interface": "ib0"}, "nccl": {"exact": true, "check": false}
   })");
   for (const Config& config :
        {first, Config::parse(first.to_json()), Config::parse(detail::brief_json(first))}) {
@@ -47,6 +31,7 @@ TEST_CASE("every key is read, and survives printing") {
     CHECK((config.nccl.exact && !config.nccl.check));
     CHECK(config.sim.cluster.latency == 1500ns);
     CHECK(config.sim.cluster.bandwidth == 3.125e9);
+    CHECK(config.tcp.interface == "ib0");
     CHECK(config.check_finite);
     CHECK(config.sim.jitter == 0.1);
     CHECK(config.sim.stuck_after == 2s);
@@ -82,7 +67,8 @@ TEST_CASE("an error names the key, the value and what fits") {
       {R"({"tcp": {"address": "node0"}})", "host:port"},
       {R"({"tcp": {"address": " 127.0.0.1:80"}})", R"(is " 127.0.0.1:80")"},
       {R"({"tcp": {"address": "node0:66660"}})", "1 to 65535"},
-      {R"({"tcp": {"adress": 1}})", R"(unknown key "tcp.adress"; the keys here are address)"},
+      {R"({"tcp": {"adress": 1}})",
+       R"(unknown key "tcp.adress"; the keys here are address, interface)"},
       {R"({"seed": 1, "seed": 2})", R"("seed" stands twice)"},
       {"[]", "the config is [], but must be an object"},
       {"{\n\"seed\" 1}", "line 2"},
@@ -134,37 +120,6 @@ TEST_CASE("outside backends are named in JSON once they are known") {
   CHECK_FAILS(BackendError, "must return 1 primitives", run(config, [](ProcessGroup&) {}));
   CHECK_FAILS(ConfigError, "cannot be named \"tcp\"",
               Config::parse("{}", {{"tcp", mine.at("mine")}}));
-}
-
-TEST_CASE("a launcher sets the rank, the size and the address") {
-  const Config alone = resolved("{}", {{"WORLD_SIZE", "4"}});
-  CHECK(alone.backend == "sim");
-  CHECK(alone.world_size == 1);
-  CHECK(!alone.rank);
-
-  const Config launched = resolved("{}", torchrun());
-  CHECK(launched.backend == "tcp");
-  CHECK(launched.world_size == 2);
-  CHECK(launched.rank == 1);
-  CHECK(launched.tcp.address == "node0:29500");
-  CHECK(resolved("{}", torchrun({{"MASTER_ADDR", "::1"}})).tcp.address == "[::1]:29500");
-  CHECK(resolved(R"({"tcp": {"address": "a:1"}})", torchrun()).tcp.address == "a:1");
-  CHECK(resolved(R"({"backend": "sim"})", {{"RANK", "0"}, {"WORLD_SIZE", "1"}}).backend == "sim");
-}
-
-TEST_CASE("a bad environment is an error, never a job of one rank") {
-  for (const std::string rank : {"", "1x", "-1", "2"}) {
-    CHECK_FAILS(ConfigError, "RANK is \"" + rank + "\"",
-                resolved("{}", torchrun({{"RANK", rank}})));
-  }
-  CHECK_FAILS(ConfigError, "WORLD_SIZE is not set", resolved("{}", {{"RANK", "0"}}));
-  CHECK_FAILS(ConfigError, "MASTER_ADDR is not set",
-              resolved("{}", {{"RANK", "0"}, {"WORLD_SIZE", "2"}}));
-  CHECK_FAILS(ConfigError, "MASTER_PORT is \"66660\"",
-              resolved("{}", torchrun({{"MASTER_PORT", "66660"}})));
-  CHECK_FAILS(ConfigError, "\"world_size\" is 4, but the launcher's WORLD_SIZE is 2",
-              resolved(R"({"world_size": 4})", torchrun()));
-  CHECK_FAILS(ConfigError, "rank 1 of 2", resolved(R"({"backend": "sim"})", torchrun()));
 }
 
 TEST_SUITE_END();

@@ -5,6 +5,7 @@
 
 #include "connection.hpp"
 #include "testing.hpp"
+#include "transfers.hpp"
 
 namespace rankwise::test {
 namespace {
@@ -14,21 +15,7 @@ TEST_SUITE_BEGIN("tcp");
 using tcp::FrameKind;
 using tcp::Link;
 
-constexpr std::uint64_t kWindow = 1000;
-
-tcp::Transfer transfer(CallKind kind, const Tensor& data, std::uint64_t channel = 0) {
-  const int rank = kind == CallKind::Send ? 0 : 1;
-  const Group group{.members = std::make_shared<std::vector<int>>(std::vector{0, 1}), .rank = rank};
-  const auto request =
-      std::make_shared<Request>(std::vector<Operation>{{.kind = kind,
-                                                        .group = std::make_shared<Group>(group),
-                                                        .in = data,
-                                                        .out = data,
-                                                        .peer = 1 - rank,
-                                                        .channel = channel}},
-                                false);
-  return {request, request->operations().data()};
-}
+constexpr std::uint64_t kWindow = 1100;
 
 /// Carries all waiting frames across, and returns their kinds.
 std::vector<FrameKind> carry(Link& from, Link& to) {

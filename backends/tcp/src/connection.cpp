@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <boost/container/static_vector.hpp>
 #include <cstring>
 
 #include "failure.hpp"
@@ -14,6 +15,13 @@ constexpr std::size_t kStagingBytes = 2 * kMaxEnvelopeBytes;
 /// The most that one system call moves, so that the other connections get their turn.
 constexpr std::size_t kTurnBytes = std::size_t{4} << 20;
 
+constexpr std::size_t kFramesInOneWrite = 8;
+
+std::array<asio::const_buffer, 3> parts_of(const Frame& frame) {
+  return {asio::buffer(&frame.header, sizeof(Header)), asio::buffer(frame.envelope),
+          asio::buffer(frame.data.data(), frame.data.size())};
+}
+
 }  // namespace
 
 Connection::Connection(Socket socket, Link link)
@@ -23,33 +31,48 @@ Connection::Connection(Socket socket, Link link)
 }
 
 void Connection::flush() {
-  while (!stopped_ && !awaiting_room_ && link_.next_frame() != nullptr) {
-    const Frame& frame = *link_.next_frame();
-    std::array<asio::const_buffer, 3> parts{asio::buffer(&frame.header, sizeof(Header)),
-                                            asio::buffer(frame.envelope),
-                                            asio::buffer(frame.data.data(), frame.data.size())};
-    const std::size_t total = asio::buffer_size(parts);
+  if (awaiting_room_ || write_frames()) return;
+  awaiting_room_ = true;
+  socket_.async_wait(Socket::wait_write, [this](const ErrorCode&) {
+    awaiting_room_ = false;
+    flush();
+  });
+}
+
+bool Connection::try_now() {
+  const Traffic before = traffic_;
+  if (!stopped_ && link_.expects()) receive();
+  awaiting_room_ ? void(write_frames()) : flush();
+  return traffic_.read != before.read || traffic_.written != before.written;
+}
+
+bool Connection::write_frames() {
+  while (!stopped_ && link_.next_frame() != nullptr) {
+    boost::container::static_vector<asio::const_buffer, 3 * kFramesInOneWrite> parts;
     std::size_t skip = written_;
-    for (asio::const_buffer& part : parts) {
-      const std::size_t skipped = std::min(skip, part.size());
-      part = asio::buffer(part + skipped, kTurnBytes);
-      skip -= skipped;
+    std::size_t room = kTurnBytes;
+    for (std::size_t i = 0; i < kFramesInOneWrite && link_.next_frame(i) != nullptr; ++i) {
+      for (const asio::const_buffer& part : parts_of(*link_.next_frame(i))) {
+        const std::size_t skipped = std::min(skip, part.size());
+        const asio::const_buffer rest = asio::buffer(part + skipped, room);
+        if (rest.size() > 0) parts.push_back(rest);
+        skip -= skipped;
+        room -= rest.size();
+      }
     }
 
     ErrorCode error;
-    written_ += socket_.write_some(parts, error);
+    const std::size_t count = socket_.write_some(parts, error);
     if (error && error != asio::error::would_block) throw lost(link_.peer(), error);
-    if (written_ == total) {
-      written_ = 0;
-      link_.sent();
-      continue;
+    traffic_.written += count;
+    for (written_ += count; link_.next_frame() != nullptr; link_.sent()) {
+      const std::size_t whole = asio::buffer_size(parts_of(*link_.next_frame()));
+      if (written_ < whole) break;
+      written_ -= whole;
     }
-    awaiting_room_ = true;
-    socket_.async_wait(Socket::wait_write, [this](const ErrorCode&) {
-      awaiting_room_ = false;
-      flush();
-    });
+    if (written_ > 0 || count == 0) return false;
   }
+  return true;
 }
 
 void Connection::await_bytes() {
@@ -80,6 +103,7 @@ std::size_t Connection::read_some(std::span<std::byte> space) {
       socket_.read_some(asio::buffer(space.data(), std::min(space.size(), kTurnBytes)), error);
   if (error && error != asio::error::would_block && !link_.finished())
     throw lost(link_.peer(), error);
+  traffic_.read += count;
   return count;
 }
 

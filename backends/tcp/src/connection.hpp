@@ -6,6 +6,7 @@
 
 #include "asio.hpp"
 #include "link.hpp"
+#include "status.hpp"
 
 namespace rankwise::tcp {
 
@@ -20,13 +21,19 @@ class Connection {
 
   Link& link() { return link_; }
   const Link& link() const { return link_; }
+  const Traffic& traffic() const { return traffic_; }
 
   /// Writes as much of the link's frames as the socket takes now, and the rest when it can.
   void flush();
+  /// Tries the socket without asking Asio, which saves two system calls. It reads only what a
+  /// transfer waits for, so later frames find their receives posted. True if any byte moved.
+  bool try_now();
   /// Reads and writes no more, but leaves the socket open, lest the peer take this rank for lost.
   void stop() { stopped_ = true; }
 
  private:
+  /// False if the socket is full.
+  bool write_frames();
   void await_bytes();
   void receive();
   std::size_t read_some(std::span<std::byte> space);
@@ -34,10 +41,11 @@ class Connection {
 
   Socket socket_;
   Link link_;
+  Traffic traffic_;
   bool stopped_ = false;
 
   bool awaiting_room_ = false;
-  std::size_t written_ = 0;  // Of the link's next frame.
+  std::size_t written_ = 0;  // Of the link's first frame.
 
   // Heads are read through this buffer, so a small frame takes one system call. The rest of a large
   // frame is read straight into its place.

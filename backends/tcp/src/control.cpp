@@ -1,65 +1,104 @@
 #include "control.hpp"
 
+#include <fmt/format.h>
+
+#include "blame.hpp"
 #include "failure.hpp"
 #include "message.hpp"
 
 namespace rankwise::tcp {
 namespace {
 
-/// If rank 0 is frozen, no verdict comes, and a rank's own error has to do.
-constexpr std::chrono::seconds kPatience{5};
+using namespace std::chrono_literals;
+
+std::exception_ptr rank_zero_is_silent(std::string_view occasion) {
+  return std::make_exception_ptr(TimeoutError(
+      fmt::format("timeout: rank 0 does not answer, so it is frozen or cut off; {}", occasion),
+      {0}));
+}
 
 }  // namespace
 
-Control::Control(asio::io_context& io, int rank, std::map<int, Socket> sockets)
-    : rank_(rank), sockets_(std::move(sockets)), patience_(io) {
-  for (const auto& [peer, socket] : sockets_) listen(peer);
-}
-
-void Control::listen(int peer) {
-  read_message(sockets_.at(peer), kMaxMessageBytes,
-               [this, peer](const ErrorCode& error, const Json& message) {
-                 if (error) return decide(std::make_exception_ptr(lost(peer, error)));
-                 handle(message);
-                 listen(peer);
-               });
-}
-
-// Reports and verdicts look alike: {"failure": ...} or {"finished": true}.
-void Control::handle(const Json& message) {
-  if (message.contains("failure")) {
-    decide(decode_error(message.at("failure")));
-  } else if (rank_ == 0) {
-    count_finished();
-  } else {
-    decide(nullptr);
+Control::Control(asio::io_context& io, int rank, std::chrono::nanoseconds timeout,
+                 std::map<int, Socket>&& sockets)
+    : rank_(rank), timeout_(timeout), patience_(io) {
+  if (rank == 0) {
+    judge_.emplace(io, sockets.size() + 1, timeout, [this](int to, const Json& message) {
+      to == 0 ? obey(message) : mailboxes_.at(to).send(message);
+    });
+  }
+  for (auto& entry : sockets) {
+    mailboxes_.try_emplace(entry.first, std::move(entry.second),
+                           [this, peer = entry.first](const ErrorCode& error, const Json& message) {
+                             receive(peer, error, message);
+                           });
   }
 }
 
-void Control::report_finished() {
-  if (rank_ == 0) return count_finished();
-  write_message(sockets_.at(0), {{"finished", true}});
+void Control::receive(int peer, const ErrorCode& error, const Json& message) {
+  std::exception_ptr cause;
+  try {
+    if (!error) return judge_ ? judge_->hear(peer, message) : obey(message);
+    cause = std::make_exception_ptr(lost(peer, error));
+  } catch (const std::exception&) {
+    cause = std::make_exception_ptr(broke_protocol(peer, "a malformed control message"));
+  }
+  judge_ ? judge_->fail(cause) : accept(cause);
 }
+
+void Control::obey(const Json& message) {
+  unanswered_since_.reset();
+  if (message.contains("survey")) {
+    tell_judge({{"status", encode_status(status_())}});
+  } else if (!message.contains("noted")) {
+    accept(message.contains("finished") ? nullptr : decode_error(message.at("failure")));
+  }
+}
+
+void Control::tell_judge(const Json& message) {
+  judge_ ? judge_->hear(0, message) : mailboxes_.at(0).send(message);
+}
+
+void Control::report_finished() { tell_judge({{"finished", true}}); }
 
 void Control::report_failure(const std::exception_ptr& cause) {
   const Json encoded = encode_error(cause, rank_);
-  if (rank_ == 0) return decide(decode_error(encoded));
-  write_message(sockets_.at(0), {{"failure", encoded}});
-  patience_.expires_after(kPatience);
-  patience_.async_wait([this, encoded](const ErrorCode&) { decide(decode_error(encoded)); });
+  tell_judge({{"failure", encoded}});
+  // With no verdict, a lost peer has most likely given up on rank 0 first.
+  const bool hearsay = is<PeerError>(cause) && encoded["ranks"] != Json{rank_};
+  expect_verdict(kShortestSilence,
+                 hearsay ? rank_zero_is_silent("and " + encoded["text"].get<std::string>())
+                         : decode_error(encoded));
 }
 
-void Control::count_finished() {
-  if (++finished_ == sockets_.size() + 1) decide(nullptr);
+void Control::report_waiting() {
+  const Clock::time_point now = Clock::now();
+  if (!unanswered_since_) {
+    unanswered_since_ = now;
+  } else if (!judge_ &&
+             now - *unanswered_since_ > std::max<Clock::duration>(timeout_, kShortestSilence)) {
+    return accept(rank_zero_is_silent(fmt::format("rank {} gave up waiting", rank_)));
+  }
+  tell_judge({{"waiting", true}});
 }
 
-void Control::decide(const std::exception_ptr& failure) {
+void Control::report_overdue(const std::string& call) {
+  tell_judge({{"overdue", call}});
+  expect_verdict(3s, rank_zero_is_silent(fmt::format("rank {} gave up on {}", rank_, call)));
+}
+
+void Control::expect_verdict(Clock::duration patience, const std::exception_ptr& otherwise) {
+  if (judge_ || std::exchange(expects_verdict_, true)) return;
+  patience_.expires_after(patience);
+  patience_.async_wait([this, otherwise](const ErrorCode&) { accept(otherwise); });
+}
+
+void Control::accept(const std::exception_ptr& failure) {
   if (std::exchange(has_verdict_, true)) return;
   failure_ = failure;
-  if (rank_ != 0) return;
-  const Json verdict =
-      failure ? Json{{"failure", encode_error(failure, 0)}} : Json{{"finished", true}};
-  for (auto& [peer, socket] : sockets_) write_message(socket, verdict);
+  if (!is<PeerError>(failure)) return;
+  const std::vector<int> blamed = encode_error(failure, rank_)["ranks"];
+  if (!blamed.empty()) blame_before_launcher(blamed.front());
 }
 
 }  // namespace rankwise::tcp

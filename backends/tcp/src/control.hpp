@@ -2,43 +2,56 @@
 
 #include <boost/asio/steady_timer.hpp>
 #include <exception>
+#include <functional>
 #include <map>
-#include <nlohmann/json_fwd.hpp>
+#include <optional>
 
-#include "asio.hpp"
+#include "judge.hpp"
+#include "mailbox.hpp"
 
 namespace rankwise::tcp {
 
-/// How the ranks agree on the world's end, over connections from each to rank 0. No data travels on
-/// them, so news never queues behind a large transfer.
-///
-/// Each rank reports once: that it has finished, or why it cannot. Rank 0 answers all with the
-/// verdict: success when all have finished, or else the first failure that it heard of. A rank that
-/// finds an error waits for the verdict too, which is how all come to name the same cause.
+/// How a rank talks to rank 0's Judge, over a connection that carries no data, so that news never
+/// queues behind a large transfer. A rank that finds an error waits for the verdict too, which is
+/// how all come to name the same cause.
 class Control {
  public:
   /// `sockets`, by peer, lead to every other rank from rank 0, and to rank 0 from any other.
-  Control(asio::io_context& io, int rank, std::map<int, Socket> sockets);
+  Control(asio::io_context& io, int rank, std::chrono::nanoseconds timeout,
+          std::map<int, Socket>&& sockets);
   Control(const Control&) = delete;
   Control& operator=(const Control&) = delete;
 
+  /// Until this is set, the rank has nothing to tell.
+  void answer_surveys_with(std::function<Status()> status) { status_ = std::move(status); }
+
   void report_finished();
   void report_failure(const std::exception_ptr& cause);
+  /// To be repeated every few seconds while the rank is blocked.
+  void report_waiting();
+  void report_overdue(const std::string& call);
 
   bool has_verdict() const { return has_verdict_; }
   /// The world's first cause, or null.
   const std::exception_ptr& failure() const { return failure_; }
 
  private:
-  void listen(int peer);
-  void handle(const nlohmann::json& message);
-  void count_finished();
-  void decide(const std::exception_ptr& failure);
+  using Clock = std::chrono::steady_clock;
+
+  void receive(int peer, const ErrorCode& error, const nlohmann::json& message);
+  void obey(const nlohmann::json& message);
+  void tell_judge(const nlohmann::json& message);
+  void expect_verdict(Clock::duration patience, const std::exception_ptr& otherwise);
+  void accept(const std::exception_ptr& failure);
 
   int rank_;
-  std::map<int, Socket> sockets_;
+  std::chrono::nanoseconds timeout_;
+  std::map<int, Mailbox> mailboxes_;
+  std::optional<Judge> judge_;
+  std::function<Status()> status_ = [] { return Status(); };
   asio::steady_timer patience_;
-  std::size_t finished_ = 0;
+  bool expects_verdict_ = false;
+  std::optional<Clock::time_point> unanswered_since_;
   bool has_verdict_ = false;
   std::exception_ptr failure_;
 };

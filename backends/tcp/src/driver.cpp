@@ -43,7 +43,7 @@ void Driver::work_in_background() {
   std::unique_lock lock(turn_);
   while (true) {
     const std::uint64_t seen = turns_;
-    called_.wait_for(lock, std::chrono::milliseconds(1), [&] { return work_left_; });
+    called_.wait_for(lock, std::chrono::milliseconds(20), [&] { return work_left_; });
     if (ending_) return;
     if (!std::exchange(work_left_, false) && turns_ != seen) continue;
     holder_ = std::this_thread::get_id();

@@ -13,7 +13,7 @@ namespace rankwise::tcp {
 ///
 /// A caller that would block drives them itself, since a hand-over to another thread costs more
 /// than a small message. The background thread steps in at once when a caller leaves work behind,
-/// and otherwise when no caller has come for a millisecond, so back-to-back calls never wake it.
+/// and otherwise when no caller has come for 20 ms, so back-to-back calls never wake it.
 class Driver {
  public:
   /// `drive` blocks until it has handled an event. `interrupt`, from any thread, makes one.

@@ -8,7 +8,7 @@
 namespace rankwise::tcp {
 namespace {
 
-constexpr std::size_t kMaxTextBytes = std::size_t{64} << 10;
+constexpr std::size_t kMaxTextBytes = std::size_t{16} << 10;
 
 struct ErrorType {
   std::string_view name;
@@ -45,6 +45,11 @@ PeerError lost(int rank, const ErrorCode& error) {
                                error == asio::error::eof
                                    ? "its connection closed, as when a process exits or is killed"
                                    : error.message()),
+                   {rank});
+}
+
+PeerError broke_protocol(int rank, std::string_view what_it_sent) {
+  return PeerError(fmt::format("rank {} broke the protocol: it sent {}", rank, what_it_sent),
                    {rank});
 }
 

@@ -1,9 +1,8 @@
 #include "link.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 
+#include "failure.hpp"
 #include "rankwise/detail/stalls.hpp"
 
 namespace rankwise::tcp {
@@ -173,13 +172,10 @@ void Link::check_goodbyes() const {
 }
 
 void Link::require(bool holds, std::string_view otherwise) const {
-  if (!holds) {
-    throw PeerError(fmt::format("rank {} broke the protocol: it sent {}", peer_, otherwise),
-                    {peer_});
-  }
+  if (!holds) throw broke_protocol(peer_, otherwise);
 }
 
-std::vector<Transfer> Link::pending() const {
+std::vector<Transfer> Link::drain() {
   std::vector<Transfer> all;
   for (const auto& [channel, queue] : posted_) all.insert(all.end(), queue.begin(), queue.end());
   for (const auto& [offer, transfer] : offered_) all.push_back(transfer);
@@ -188,11 +184,6 @@ std::vector<Transfer> Link::pending() const {
     if (outgoing.finishes) all.push_back(*outgoing.finishes);
   }
   if (filling_) all.push_back(*filling_);
-  return all;
-}
-
-std::vector<Transfer> Link::drain() {
-  std::vector<Transfer> all = pending();
   posted_.clear();
   offered_.clear();
   accepted_.clear();

@@ -36,8 +36,16 @@ class Link {
   bool finished() const { return said_goodbye_ && heard_goodbye_ && outbox_.empty(); }
   int peer() const { return peer_; }
 
-  /// The frame to write next, which stays the same until sent() is called; or null.
-  const Frame* next_frame() const { return outbox_.empty() ? nullptr : &outbox_.front().frame; }
+  /// A transfer waits for the peer's frames.
+  bool expects() const {
+    return !posted_.empty() || !offered_.empty() || !accepted_.empty() || filling_;
+  }
+  bool busy() const { return expects() || !outbox_.empty(); }
+
+  /// The frames to write, from 0; then null. Each stays the same until sent() removes the first.
+  const Frame* next_frame(std::size_t index = 0) const {
+    return index < outbox_.size() ? &outbox_[index].frame : nullptr;
+  }
   void sent();
 
   /// A frame's header and envelope have arrived. Returns the place for its data.
@@ -47,7 +55,6 @@ class Link {
   /// Blames the peer for having sent `otherwise`.
   void require(bool holds, std::string_view otherwise) const;
 
-  std::vector<Transfer> pending() const;
   /// Returns the pending transfers and forgets them.
   std::vector<Transfer> drain();
 

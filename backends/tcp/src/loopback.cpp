@@ -1,5 +1,8 @@
 // Ranks that are threads need no rendezvous: one thread connects both ends of every pair.
 
+#include <array>
+
+#include "cpus.hpp"
 #include "mesh.hpp"
 #include "sockets.hpp"
 
@@ -18,13 +21,14 @@ void connect_pair(Acceptor& acceptor, Socket& dialer, Socket& listener) {
 
 }  // namespace
 
-std::vector<Mesh> connect_threads(int size) {
+std::vector<Mesh> connect_threads(int size, std::chrono::nanoseconds timeout) {
+  const bool has_own_core = std::cmp_less_equal(size, count_cpus(std::array{own_cpus()}));
   std::vector<Mesh> meshes;
   asio::io_context io;
   Acceptor acceptor = listen_at(io, {asio::ip::address_v4::loopback(), 0});
   std::map<int, Socket> hub;  // Rank 0's control connections.
   for (int rank = 0; rank < size; ++rank) {
-    Mesh& mesh = meshes.emplace_back(Mesh{.rank = rank, .ranks_on_host = size});
+    Mesh& mesh = meshes.emplace_back(Mesh{.rank = rank, .has_own_core = has_own_core});
     const auto join = [&](std::map<int, Socket>& own, int peer, std::map<int, Socket>& theirs) {
       connect_pair(acceptor, own.emplace(peer, *mesh.io).first->second,
                    theirs.emplace(rank, *meshes[peer].io).first->second);
@@ -33,9 +37,9 @@ std::vector<Mesh> connect_threads(int size) {
     if (rank == 0) continue;
     std::map<int, Socket> spoke;
     join(spoke, 0, hub);
-    mesh.control = std::make_unique<Control>(*mesh.io, rank, std::move(spoke));
+    mesh.control = std::make_unique<Control>(*mesh.io, rank, timeout, std::move(spoke));
   }
-  meshes[0].control = std::make_unique<Control>(*meshes[0].io, 0, std::move(hub));
+  meshes[0].control = std::make_unique<Control>(*meshes[0].io, 0, timeout, std::move(hub));
   return meshes;
 }
 

@@ -5,26 +5,24 @@
 #include <memory>
 #include <vector>
 
-#include "asio.hpp"
+#include "addresses.hpp"
 #include "control.hpp"
-#include "rankwise/detail/config_support.hpp"
 
 namespace rankwise::tcp {
 
 /// One rank's connections.
 struct Mesh {
   int rank = 0;
-  int ranks_on_host = 1;
+  bool has_own_core = false;
   std::unique_ptr<asio::io_context> io = std::make_unique<asio::io_context>(1);
   std::map<int, Socket> data;  ///< To every other rank.
   std::unique_ptr<Control> control;
 };
 
 /// All ranks' meshes, within this process.
-std::vector<Mesh> connect_threads(int size);
+std::vector<Mesh> connect_threads(int size, std::chrono::nanoseconds timeout);
 
-/// One rank's mesh, after meeting the other processes at rank 0's address.
-Mesh connect_process(int rank, int size, const detail::Address& address,
-                     std::chrono::nanoseconds timeout);
+/// The mesh of the config's rank, after meeting the other processes.
+Mesh connect_process(const Config& config, const detail::Venue& venue, const Network& network);
 
 }  // namespace rankwise::tcp

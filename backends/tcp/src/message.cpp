@@ -1,22 +1,33 @@
 #include "message.hpp"
 
-#include <array>
 #include <boost/asio/read.hpp>
-#include <boost/asio/write.hpp>
 #include <cstdint>
 #include <memory>
 #include <string>
 
+#include "sockets.hpp"
+
 namespace rankwise::tcp {
 
-void write_message(Socket& socket, const Json& message) {
+std::string encode_message(const Json& message) {
   // An exception's text need not be valid UTF-8.
   const std::string text = message.dump(-1, ' ', false, Json::error_handler_t::replace);
   const auto length = static_cast<std::uint32_t>(text.size());
-  const std::array<asio::const_buffer, 2> parts{asio::buffer(&length, sizeof(length)),
-                                                asio::buffer(text)};
-  ErrorCode ignored;
-  asio::write(socket, parts, ignored);
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + text;
+}
+
+std::optional<Json> parse_message(std::string_view text) {
+  constexpr int kMaxDepth = 8;
+  bool shallow = true;
+  const auto keep = [&](int depth, Json::parse_event_t, const Json&) {
+    return shallow = shallow && depth <= kMaxDepth;
+  };
+  Json message = Json::parse(text, keep, /*allow_exceptions=*/false);
+  return shallow && message.is_object() ? std::optional(std::move(message)) : std::nullopt;
+}
+
+void write_message(Socket& socket, const Json& message) {
+  write_bytes(socket, encode_message(message));
 }
 
 void read_message(Socket& socket, std::size_t limit,
@@ -30,10 +41,9 @@ void read_message(Socket& socket, std::size_t limit,
 
   const auto on_text = [reading](const ErrorCode& error, std::size_t) {
     if (error) return reading->done(error, {});
-    const Json message = Json::parse(reading->text, nullptr, /*allow_exceptions=*/false);
-    if (!message.is_object())
-      return reading->done(make_error_code(boost::system::errc::bad_message), {});
-    reading->done({}, message);
+    const std::optional<Json> message = parse_message(reading->text);
+    if (!message) return reading->done(make_error_code(boost::system::errc::bad_message), {});
+    reading->done({}, *message);
   };
   asio::async_read(socket, asio::buffer(&reading->length, sizeof(reading->length)),
                    [&socket, limit, reading, on_text](const ErrorCode& error, std::size_t) {

@@ -6,6 +6,8 @@
 #include <cstddef>
 #include <functional>
 #include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
 
 #include "asio.hpp"
 
@@ -13,9 +15,13 @@ namespace rankwise::tcp {
 
 using Json = nlohmann::json;
 
-/// For a message from a rank, and for one from a connection that has yet to prove that it is one.
+/// For a message from a rank, and for the first on a connection.
 constexpr std::size_t kMaxMessageBytes = std::size_t{4} << 20;
-constexpr std::size_t kMaxGreetingBytes = 1024;
+constexpr std::size_t kMaxGreetingBytes = 2048;
+
+std::string encode_message(const Json& message);
+/// Empty unless the text is a JSON object of modest depth.
+std::optional<Json> parse_message(std::string_view text);
 
 /// Blocks only if the peer has left megabytes unread. A failure shows when the socket is next read.
 void write_message(Socket& socket, const Json& message);

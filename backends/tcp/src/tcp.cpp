@@ -28,11 +28,9 @@ std::string descriptor_shortage(const Config& config, rlim_t limit) {
 
 std::vector<Mesh> connect_meshes(const Config& config) {
   const int size = config.world_size.value_or(1);
-  if (!config.rank || size == 1) return connect_threads(size);
+  if (!config.rank || size == 1) return connect_threads(size, config.timeout);
   std::vector<Mesh> meshes;
-  meshes.push_back(connect_process(*config.rank, size,
-                                   detail::parse_address(config.tcp.address, "\"tcp.address\""),
-                                   config.timeout));
+  meshes.push_back(connect_process(config, detail::find_venue(config), system_network()));
   return meshes;
 }
 
@@ -46,9 +44,7 @@ Primitives connect(const Config& config) {
   }
   try {
     Primitives ranks;
-    for (Mesh& mesh : connect_meshes(config)) {
-      ranks.push_back(with_collectives(make_rank(std::move(mesh))));
-    }
+    for (Mesh& mesh : connect_meshes(config)) ranks.push_back(make_rank(std::move(mesh)));
     return ranks;
   } catch (const boost::system::system_error& error) {
     throw BackendError(error.code() == asio::error::no_descriptors

@@ -8,17 +8,22 @@
 
 #include "connection.hpp"
 #include "driver.hpp"
-#include "rankwise/detail/stalls.hpp"
+#include "rankwise/detail/diagnosis.hpp"
 
 namespace rankwise::tcp {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// A waiting caller polls this long after each event before it sleeps, if it has a core to itself.
-constexpr std::chrono::microseconds kSpin{100};
-
+/// A waiting caller polls this long after each event before it sleeps. Where ranks outnumber cores,
+/// it gives its core away after each poll in vain.
+constexpr std::chrono::microseconds kSpin{500};
+/// Past this many, one question to Asio is cheaper than trying each.
+constexpr std::size_t kMaxConnectionsToTry = 8;
+/// How often a busy rank turns to its other connections.
 constexpr std::chrono::milliseconds kLookInterval{1};
+/// How often a blocked rank tells rank 0, which then looks for a deadlock.
+constexpr std::chrono::seconds kReportInterval{2};
 
 /// How much of one peer's early data a rank buffers: 16 MiB for all of them, within bounds.
 std::uint64_t window_bytes(std::size_t peers) {
@@ -27,15 +32,21 @@ std::uint64_t window_bytes(std::size_t peers) {
 
 class TcpRank final : public CommunicationPrimitive {
  public:
-  explicit TcpRank(Mesh mesh)
+  TcpRank(Mesh mesh, std::shared_ptr<const detail::Ledger> ledger)
       : io_(std::move(mesh.io)),
         control_(std::move(mesh.control)),
-        spins_(std::cmp_less_equal(mesh.ranks_on_host, std::thread::hardware_concurrency())) {
+        has_own_core_(mesh.has_own_core) {
     io_->restart();
     const std::uint64_t window = window_bytes(mesh.data.size());
     for (auto& [peer, socket] : mesh.data) {
       connections_.try_emplace(peer, std::move(socket), Link(mesh.rank, peer, window, done_));
     }
+    control_->answer_surveys_with([this, ledger = std::move(ledger)] {
+      Status status{ledger->account()};
+      for (const auto& [peer, connection] : connections_)
+        status.traffic[peer] = connection.traffic();
+      return status;
+    });
     driver_.start();
   }
 
@@ -53,9 +64,9 @@ class TcpRank final : public CommunicationPrimitive {
     if (request.finished()) return;
     Driver::Turn turn(driver_);
     const auto finished = [&] { return request.finished(); };
-    if (!drive_until(finished, Clock::time_point(deadline))) {
-      halt(std::make_exception_ptr(detail::timeout_error(request, report())));
-      drive_until(finished);
+    if (!block_until(finished, Clock::time_point(deadline))) {
+      control_->report_overdue(detail::describe(request));
+      drive_until([&] { return control_->has_verdict() && finished(); });
     }
     if (unfinished_ > 0) turn.leave_work_behind();
   }
@@ -81,28 +92,37 @@ class TcpRank final : public CommunicationPrimitive {
         connection.flush();
       }
     });
-    drive_until([&] {
+    block_until([&] {
       return halted_ || std::ranges::all_of(connections_, [](const auto& entry) {
                return entry.second.link().finished();
              });
     });
     if (!halted_) control_->report_finished();
-    drive_until([&] { return control_->has_verdict(); });
+    block_until([&] { return control_->has_verdict(); });
   }
 
  private:
+  /// Frames to one peer leave together.
   void post(const std::shared_ptr<Request>& request) {
+    const auto connection_of = [&](const Operation& call) -> Connection& {
+      return connections_.at(call.group->global_rank(call.peer));
+    };
     for (const Operation& call : request->operations()) {
       ++unfinished_;
       if (halted_) {
         doomed_.push_back({request, &call});
-        continue;
+      } else {
+        attempt([&] { connection_of(call).link().post({request, &call}); });
       }
-      attempt([&] {
-        Connection& connection = connections_.at(call.group->global_rank(call.peer));
-        connection.link().post({request, &call});
-        connection.flush();
-      });
+    }
+    std::erase_if(busy_, [](const Connection* connection) { return !connection->link().busy(); });
+    for (const Operation& call : request->operations()) {
+      Connection& connection = connection_of(call);
+      attempt([&] { connection.flush(); });
+      if (busy_.size() <= kMaxConnectionsToTry &&
+          std::ranges::find(busy_, &connection) == busy_.end()) {
+        busy_.push_back(&connection);
+      }
     }
   }
 
@@ -122,27 +142,54 @@ class TcpRank final : public CommunicationPrimitive {
   }
 
   /// Handles the events that are there, but not a busy connection's endless supply.
-  void look() {
+  bool look() {
+    std::size_t total = 0;
     std::size_t handled = 1;
-    for (std::size_t left = 2 * connections_.size() + 8; left > 0 && handled > 0; --left) {
+    for (; total < 2 * connections_.size() + 8 && handled > 0; total += handled) {
+      handled = 0;
       step([&] { handled = io_->poll_one(); });
     }
     last_look_ = Clock::now();
+    return total > 0;
+  }
+
+  /// True if anything happened.
+  bool spin_once() {
+    std::erase_if(busy_, [](const Connection* connection) { return !connection->link().busy(); });
+    if (busy_.empty() || busy_.size() > kMaxConnectionsToTry) return look();
+    bool moved = false;
+    step([&] {
+      for (Connection* connection : busy_) moved = connection->try_now() || moved;
+    });
+    return moved;
   }
 
   /// False if the deadline comes first.
   template <class Condition>
   bool drive_until(Condition done, Clock::time_point deadline = Clock::time_point::max()) {
     settle();
-    Clock::time_point last_event = Clock::now();
-    while (!done()) {
+    Clock::time_point last_event;
+    for (bool moved = true; !done();) {
       const Clock::time_point time = Clock::now();
       if (time >= deadline) return false;
-      last_look_ = time;
-      step([&] {
-        const bool spin = spins_ && time - last_event < kSpin;
-        if ((spin ? io_->poll_one() : io_->run_one_until(deadline)) > 0) last_event = Clock::now();
-      });
+      if (moved) last_event = time;
+      if (time - last_event > kSpin) {
+        step([&] { moved = io_->run_one_until(deadline) > 0; });
+        last_look_ = time;
+      } else {
+        moved = time - last_look_ > kLookInterval ? look() : spin_once();
+        if (!moved && !has_own_core_) std::this_thread::yield();
+      }
+    }
+    return true;
+  }
+
+  /// The same, for a wait that depends on other ranks' programs.
+  template <class Condition>
+  bool block_until(Condition done, Clock::time_point deadline = Clock::time_point::max()) {
+    while (!drive_until(done, std::min(deadline, Clock::now() + kReportInterval))) {
+      if (Clock::now() >= deadline) return false;
+      control_->report_waiting();
     }
     return true;
   }
@@ -170,36 +217,18 @@ class TcpRank final : public CommunicationPrimitive {
 
   /// A callback may add to the list.
   void complete_all(std::vector<Transfer>& transfers, const std::exception_ptr& error) {
-    while (!transfers.empty()) {
-      for (const Transfer& transfer : std::exchange(transfers, {})) {
-        --unfinished_;
-        transfer.request->complete(error);
-      }
+    for (std::size_t i = 0; i < transfers.size(); ++i) {
+      const Transfer transfer = std::move(transfers[i]);
+      --unfinished_;
+      transfer.request->complete(error);
     }
-  }
-
-  /// This rank's own report. Each call is held up by the peers of its current round.
-  detail::Reports report() const {
-    std::map<const Operation*, std::vector<int>> peers;
-    for (const auto& [peer, connection] : connections_) {
-      for (const Transfer& transfer : connection.link().pending()) {
-        peers[transfer.call->part_of != nullptr ? transfer.call->part_of : transfer.call].push_back(
-            peer);
-      }
-    }
-    detail::Reports reports;
-    for (const auto& [call, held_by] : peers) {
-      detail::OpenCall open = detail::open_call(*call, /*awaited=*/true);
-      open.held_by = held_by;
-      reports[open.call.rank].calls.push_back(open);
-    }
-    return reports;
+    transfers.clear();
   }
 
   std::unique_ptr<asio::io_context> io_;
-  asio::executor_work_guard<asio::io_context::executor_type> busy_{io_->get_executor()};
+  asio::executor_work_guard<asio::io_context::executor_type> alive_{io_->get_executor()};
   std::unique_ptr<Control> control_;
-  bool spins_;
+  bool has_own_core_;
   Clock::time_point last_look_;
   bool halted_ = false;
   std::atomic<bool> failed_ = false;  // Lets failure() read the verdict without the turn.
@@ -207,6 +236,7 @@ class TcpRank final : public CommunicationPrimitive {
   std::vector<Transfer> done_;
   std::vector<Transfer> doomed_;
   std::map<int, Connection> connections_;
+  std::vector<Connection*> busy_;  // Some with transfers pending. Asio serves any others.
   // Last, so that its thread ends first.
   Driver driver_{[this] { step([&] { io_->run_one(); }); }, [this] { asio::post(*io_, [] {}); }};
 };
@@ -214,7 +244,9 @@ class TcpRank final : public CommunicationPrimitive {
 }  // namespace
 
 std::unique_ptr<CommunicationPrimitive> make_rank(Mesh mesh) {
-  return std::make_unique<TcpRank>(std::move(mesh));
+  auto ledger = std::make_shared<detail::Ledger>();
+  auto transfers = std::make_unique<TcpRank>(std::move(mesh), ledger);
+  return detail::with_ledger(with_collectives(std::move(transfers)), std::move(ledger));
 }
 
 }  // namespace rankwise::tcp

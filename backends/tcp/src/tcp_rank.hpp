@@ -7,7 +7,7 @@
 
 namespace rankwise::tcp {
 
-/// Send and Recv over a connected mesh.
+/// Every call, over a connected mesh.
 std::unique_ptr<CommunicationPrimitive> make_rank(Mesh mesh);
 
 }  // namespace rankwise::tcp

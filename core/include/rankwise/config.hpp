@@ -44,6 +44,8 @@ struct Config {
   };
   struct Tcp {
     std::string address;  ///< "host:port", where rank 0 listens. Empty: the launcher's.
+    /// The network for data between hosts, as "eth0". Empty: the one that leads to rank 0.
+    std::string interface;
   };
   /// Read and checked, so that one file can serve every backend. This build has no NCCL backend.
   struct Nccl {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "rankwise/call_site.hpp"
@@ -61,6 +62,8 @@ struct Operation {
   std::uint64_t channel = 0;
   /// The collective that this transfer is a part of, if any.
   const Operation* part_of = nullptr;
+  /// Its envelope, where all its transfers have the same.
+  std::string_view shared_envelope;
   /// Split: receives the new group's id, members and rank.
   std::shared_ptr<Group> joined;
 

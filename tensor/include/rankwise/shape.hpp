@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -17,14 +18,16 @@ class Shape {
 
   Shape() = default;
   template <std::integral... Extent>
-  Shape(Extent... extents) : extents_{static_cast<std::int64_t>(extents)...} {}
-  Shape(std::vector<std::int64_t> extents) : extents_(std::move(extents)) {}
+  Shape(Extent... extents) {
+    (append(static_cast<std::int64_t>(extents)), ...);
+  }
+  Shape(const std::vector<std::int64_t>& extents);
 
-  std::size_t size() const { return extents_.size(); }
+  std::size_t size() const { return many_.empty() ? few_size_ : many_.size(); }
   /// Throws a UsageError past the last dimension.
   std::int64_t operator[](std::size_t dimension) const;
-  auto begin() const { return extents_.begin(); }
-  auto end() const { return extents_.end(); }
+  const std::int64_t* begin() const { return many_.empty() ? few_.data() : many_.data(); }
+  const std::int64_t* end() const { return begin() + size(); }
 
   /// The shape of one row: all but the first extent.
   Shape row() const;
@@ -34,7 +37,12 @@ class Shape {
   bool operator==(const Shape&) const = default;
 
  private:
-  std::vector<std::int64_t> extents_;
+  void append(std::int64_t extent);
+
+  // Tensors are copied on every call, which for most shapes so allocates nothing.
+  std::array<std::int64_t, 3> few_{};
+  std::size_t few_size_ = 0;
+  std::vector<std::int64_t> many_;  // All of them, if they do not fit there.
 };
 
 /// "[2, 3]"

@@ -47,7 +47,8 @@ Signature signature_of(const Operation& alltoall, std::int64_t pair_rows);
 /// The first field on which two calls that meet disagree.
 std::optional<std::string_view> difference(const Signature& a, const Signature& b);
 
-/// Reads what envelope() wrote. Throws a BackendError if it is malformed.
+std::string seal_envelope(const Signature& call);
+/// Reads what that wrote. Throws a BackendError if it is malformed.
 Signature open_envelope(std::string_view envelope);
 
 /// Without its folders.

@@ -43,6 +43,8 @@ struct RankReport {
   bool finished = false;
   /// It awaits its calls by test(), so often in a row that it is taken to wait for ever.
   bool polls = false;
+  /// False where a rank was asked, and nothing is known of it.
+  bool answers = true;
   std::optional<Signature> last_call;
 };
 
@@ -53,7 +55,9 @@ using Reports = std::map<int, RankReport>;
 /// each other, and those that finished while needed, but not those that only wait for these.
 std::optional<DeadlockError> find_deadlock(const Reports& reports);
 
-/// Blames the ranks at the far end of the waits that begin with `overdue`.
+/// For `rank`, which gave up on the call that describe() names so. Blames the ranks at the far end
+/// of the waits that begin there.
+TimeoutError timeout_error(int rank, std::string_view call, const Reports& reports);
 TimeoutError timeout_error(const Request& overdue, const Reports& reports);
 
 /// For ranks that nobody awaits in a call, but that keep the world from ending.

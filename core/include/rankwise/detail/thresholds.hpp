@@ -10,6 +10,9 @@ namespace rankwise::detail {
 /// Up to here, rounds cost more than bytes, so allreduce, reduce and broadcast use a tree.
 constexpr std::size_t kTreeLimitBytes = std::size_t{64} << 10;
 
+/// Up to here, half the rounds are worth more traffic than the tree's.
+constexpr std::size_t kDoublingLimitBytes = std::size_t{8} << 10;
+
 /// Larger pieces travel in chunks of this size: small enough to be folded while still in the cache,
 /// and to keep one chunk from every member within 8 MiB of scratch.
 constexpr std::size_t chunk_bytes(int members) {

@@ -17,6 +17,9 @@ std::optional<double> parse_seconds(std::string_view text);
 /// "400Gb/s" or "25 GB/s", in bytes a second. The prefixes are k, M, G and T.
 std::optional<double> parse_bandwidth(std::string_view text);
 
+/// "8", "64KiB" or "1.5 GB", up to 2^60. K, M, G and T alone count in 1024s, as in nccl-tests.
+std::optional<std::int64_t> parse_bytes(std::string_view text);
+
 /// Exact, in the largest unit that divides it: "10min", "1500ms".
 std::string format_duration(std::chrono::nanoseconds duration);
 

@@ -1,0 +1,91 @@
+#include "survey.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <set>
+
+#include "rankwise/detail/diagnosis.hpp"
+
+namespace rankwise::tcp {
+
+void Survey::add(int rank, Status status) {
+  accounts_[rank] = std::move(status.account);
+  for (const auto& [peer, traffic] : status.traffic) traffic_[{rank, peer}] = traffic;
+}
+
+bool Survey::all_finished() const {
+  return complete() && std::ranges::all_of(accounts_, [](const auto& entry) {
+           return entry.second.report.finished;
+         });
+}
+
+std::optional<DeadlockError> Survey::deadlock() const {
+  return detail::find_deadlock(detail::reconcile(accounts_));
+}
+
+std::optional<detail::Disagreement> Survey::mismatch() const {
+  return detail::find_mismatch(accounts_);
+}
+
+std::vector<Survey::Link> Survey::clogged_links() const {
+  std::vector<Link> links;
+  for (const auto& [link, traffic] : traffic_) {
+    const auto back = traffic_.find({link.second, link.first});
+    if (back != traffic_.end() && traffic.written > back->second.read) links.push_back(link);
+  }
+  return links;
+}
+
+std::string Survey::note_on(const std::vector<Link>& links) {
+  if (links.empty()) return "";
+  return fmt::format(
+      "\nnote: what rank {} sent has not reached rank {}{}; the link may be cut, or slow",
+      links.front().first, links.front().second,
+      links.size() == 1 ? "" : fmt::format(", and likewise on {} more", links.size() - 1));
+}
+
+TimeoutError Survey::timeout(int rank, const std::string& call) const {
+  detail::Reports reports = detail::reconcile(accounts_);
+  for (int other = 0; other < size_; ++other)
+    reports.try_emplace(other, detail::RankReport{.answers = false});
+
+  // A call that all have made is held up by those who do not answer, and by its links.
+  std::vector<Link> links = clogged_links();
+  for (auto& [caller, report] : reports) {
+    for (detail::OpenCall& open : report.calls) {
+      if (!open.held_by || !open.awaited) continue;
+      const std::set<int> parties = open.call.is_transfer()
+                                        ? std::set{caller, open.call.peer}
+                                        : std::set(open.members->begin(), open.members->end());
+      std::set<int> holders;
+      std::ranges::copy_if(parties, std::inserter(holders, holders.end()),
+                           [&](int party) { return !accounts_.contains(party); });
+      for (const auto& [from, to] : links) {
+        if (parties.contains(from) && parties.contains(to)) holders.insert({from, to});
+      }
+      open.held_by->assign(holders.begin(), holders.end());
+    }
+  }
+  const TimeoutError error = detail::timeout_error(rank, call, reports);
+  std::erase_if(links, [&](const Link& link) {
+    return !std::ranges::binary_search(error.ranks(), link.first) ||
+           !std::ranges::binary_search(error.ranks(), link.second);
+  });
+  return TimeoutError(error.what() + note_on(links), error.ranks());
+}
+
+TimeoutError Survey::endless(const std::vector<int>& silent) const {
+  if (!silent.empty()) {
+    detail::Reports reports;
+    for (const int rank : silent) reports[rank].answers = false;
+    return detail::unfinished_error(reports);
+  }
+  const std::vector<Link> links = clogged_links();
+  std::set<int> ends;
+  for (const auto& [from, to] : links) ends.insert({from, to});
+  return TimeoutError("timeout: all ranks have finished, but the world cannot end" + note_on(links),
+                      {ends.begin(), ends.end()});
+}
+
+}  // namespace rankwise::tcp

@@ -1,0 +1,91 @@
+#include <mpi.h>
+
+#include <rankwise/rankwise.hpp>
+
+#include "contestants.hpp"
+
+namespace race {
+namespace {
+
+using rankwise::Tensor;
+
+class Rankwise final : public Contestant {
+ public:
+  std::vector<Call> prepare(Op op, const Buffers& buffers) override {
+    return {[op, world = process_.world(), whole = Tensor::wrap(buffers.whole),
+             other = Tensor::wrap(buffers.other), part = Tensor::wrap(buffers.part)] {
+      switch (op) {
+        case Op::Allreduce:
+          return world.allreduce(whole);
+        case Op::Reduce:
+          return world.reduce(whole, rankwise::ReduceOp::Sum, 0);
+        case Op::Broadcast:
+          return world.broadcast(whole, 0);
+        case Op::Allgather:
+          return world.allgather(part, whole);
+        case Op::ReduceScatter:
+          return world.reduce_scatter(whole, part);
+        case Op::Gather:
+          return world.gather(part, whole, 0);
+        case Op::Scatter:
+          return world.scatter(whole, part, 0);
+        case Op::Alltoall:
+          return world.alltoall(whole, other);
+        case Op::Barrier:
+          return world.barrier();
+      }
+    }};
+  }
+
+ private:
+  rankwise::Process process_{rankwise::Config()};
+};
+
+class Mpi final : public Contestant {
+ public:
+  Mpi() { MPI_Comm_rank(MPI_COMM_WORLD, &rank_); }
+
+  std::vector<Call> prepare(Op op, const Buffers& buffers) override {
+    return {[this, op, buffers] { call(op, buffers); }};
+  }
+
+ private:
+  int call(Op op, const Buffers& buffers) const {
+    float* const whole = buffers.whole.data();
+    float* const part = buffers.part.data();
+    const auto all = static_cast<int>(buffers.whole.size());
+    const auto each = static_cast<int>(buffers.part.size());
+    MPI_Comm world = MPI_COMM_WORLD;
+    switch (op) {
+      case Op::Allreduce:
+        return MPI_Allreduce(MPI_IN_PLACE, whole, all, MPI_FLOAT, MPI_SUM, world);
+      case Op::Reduce:
+        return MPI_Reduce(rank_ == 0 ? MPI_IN_PLACE : whole, rank_ == 0 ? whole : nullptr, all,
+                          MPI_FLOAT, MPI_SUM, 0, world);
+      case Op::Broadcast:
+        return MPI_Bcast(whole, all, MPI_FLOAT, 0, world);
+      case Op::Allgather:
+        return MPI_Allgather(part, each, MPI_FLOAT, whole, each, MPI_FLOAT, world);
+      case Op::ReduceScatter:
+        return MPI_Reduce_scatter_block(whole, part, each, MPI_FLOAT, MPI_SUM, world);
+      case Op::Gather:
+        return MPI_Gather(part, each, MPI_FLOAT, whole, each, MPI_FLOAT, 0, world);
+      case Op::Scatter:
+        return MPI_Scatter(whole, each, MPI_FLOAT, part, each, MPI_FLOAT, 0, world);
+      case Op::Alltoall:
+        return MPI_Alltoall(whole, each, MPI_FLOAT, buffers.other.data(), each, MPI_FLOAT, world);
+      case Op::Barrier:
+        break;
+    }
+    return MPI_Barrier(world);
+  }
+
+  int rank_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Contestant> make_rankwise() { return std::make_unique<Rankwise>(); }
+std::unique_ptr<Contestant> make_mpi() { return std::make_unique<Mpi>(); }
+
+}  // namespace race

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <unistd.h>
+
+#include <cerrno>
+#include <system_error>
+#include <utility>
+
+namespace rankwise::cli {
+
+class Descriptor {
+ public:
+  /// Takes a system call's result.
+  Descriptor(int number, const char* purpose) : number_(number) {
+    if (number < 0) throw std::system_error(errno, std::generic_category(), purpose);
+  }
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  Descriptor& operator=(Descriptor&&) = delete;
+  ~Descriptor() {
+    if (number_ >= 0) close(number_);
+  }
+
+  int number() const { return number_; }
+
+ private:
+  int number_;
+};
+
+}  // namespace rankwise::cli

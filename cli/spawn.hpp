@@ -1,0 +1,33 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <csignal>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace rankwise::cli {
+
+/// Changes to the environment. One without a value is removed.
+using Variables = std::map<std::string, std::optional<std::string>>;
+
+struct Child {
+  std::vector<std::string> command;
+  Variables variables;
+  sigset_t mask{};
+  std::map<int, int>
+      redirections;  ///< A descriptor of the child's, and the one to put in its place.
+};
+
+/// Starts a process that dies with this one. Throws if the program cannot be run.
+pid_t spawn(const Child& child);
+
+/// From now on, processes that this one's children leave behind become its own.
+void adopt_orphans();
+/// Kills and reaps every child but the `spared`, and theirs.
+void end_children(const std::vector<pid_t>& spared);
+std::vector<pid_t> children();
+
+}  // namespace rankwise::cli

@@ -1,0 +1,121 @@
+// Which rank this process is.
+
+#include "rankwise/detail/launcher.hpp"
+
+#include <fmt/format.h>
+
+#include <cstdlib>
+
+#include "launch.hpp"
+#include "rankwise/detail/config_support.hpp"
+#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/units.hpp"
+
+namespace rankwise::detail {
+namespace {
+
+/// Takes a variable's value for a field, which must not say otherwise.
+void adopt(std::optional<int>& field, std::string_view key, std::optional<int> value,
+           std::string_view variable) {
+  if (field && value && *field != *value) {
+    throw ConfigError(fmt::format("the config's \"{}\" is {}, but the launcher's {} is {}", key,
+                                  *field, variable, *value));
+  }
+  if (value) field = value;
+}
+
+Launch read_launch(const Environment& environment, Launch launch, const std::string& local_size) {
+  const std::optional<int> size = read_number(environment, launch.size_variable, 1, kMaxWorldSize);
+  if (!size) {
+    throw ConfigError(fmt::format("{} is {}, but {} is not set", launch.rank_variable,
+                                  quote(environment(launch.rank_variable).value()),
+                                  launch.size_variable));
+  }
+  launch.size = *size;
+  launch.rank = read_number(environment, launch.rank_variable, 0, *size - 1).value();
+  launch.one_host = launch.by == Launch::By::Slurm
+                        ? environment("SLURM_STEP_NUM_NODES") == "1"
+                        : read_number(environment, local_size, 1, kMaxWorldSize) == size;
+  return launch;
+}
+
+/// A batch script, or salloc's shell, has SLURM_PROCID too, but is no task that srun started.
+bool in_slurm_step(const Environment& environment) {
+  constexpr std::int64_t kFirstSpecialStep = 0xffff'fff0;
+  const std::optional<std::string> step = environment("SLURM_STEP_ID");
+  if (step && parse_integer(*step).value_or(0) >= kFirstSpecialStep) return false;
+  return environment("SLURM_PROCID") && (step || environment("SLURM_STEP_NUM_TASKS"));
+}
+
+}  // namespace
+
+std::optional<std::string> process_environment(const std::string& name) {
+  const char* value = std::getenv(name.c_str());
+  return value == nullptr ? std::nullopt : std::optional<std::string>(value);
+}
+
+std::optional<int> read_number(const Environment& environment, const std::string& name, int least,
+                               int most) {
+  const std::optional<std::string> text = environment(name);
+  if (!text) return std::nullopt;
+  const std::optional<std::int64_t> number = parse_integer(*text);
+  if (!number || *number < least || *number > most) {
+    throw ConfigError(fmt::format("{} is {}, but must be a whole number from {} to {}", name,
+                                  quote(*text), least, most));
+  }
+  return static_cast<int>(*number);
+}
+
+// Launchers nest, so the innermost comes first.
+std::optional<Launch> find_launch(const Environment& environment) {
+  using enum Launch::By;
+  if (environment("RANK")) {
+    return read_launch(environment, {Torchrun, "RANK", "WORLD_SIZE"}, "LOCAL_WORLD_SIZE");
+  }
+  if (environment("RANKWISE_WORLD_SIZE")) return std::nullopt;  // `rankwise run` on the simulator.
+  if (environment("OMPI_COMM_WORLD_RANK")) {
+    return read_launch(environment, {OpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+                       "OMPI_COMM_WORLD_LOCAL_SIZE");
+  }
+  // `srun --mpi=pmi2` sets PMI_RANK too, but not the rest of MPICH's variables.
+  const bool slurm = in_slurm_step(environment);
+  if (environment("PMI_RANK") && (!slurm || environment("MPI_LOCALNRANKS"))) {
+    return read_launch(environment, {Mpich, "PMI_RANK", "PMI_SIZE"}, "MPI_LOCALNRANKS");
+  }
+  if (!slurm) return std::nullopt;
+  const char* size = environment("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
+  return read_launch(environment, {Slurm, "SLURM_PROCID", size}, "");
+}
+
+Config resolve(Config config, const Environment& environment) {
+  validate(config);
+  if (const std::optional<Launch> launch = find_launch(environment)) {
+    adopt(config.world_size, "world_size", launch->size, launch->size_variable);
+    adopt(config.rank, "rank", launch->rank, launch->rank_variable);
+  } else {
+    // How `rankwise run -n` reaches the simulator's one process.
+    adopt(config.world_size, "world_size",
+          read_number(environment, "RANKWISE_WORLD_SIZE", 1, kMaxWorldSize), "RANKWISE_WORLD_SIZE");
+  }
+  const int size = config.world_size.value_or(1);
+  config.world_size = size;
+  if (config.backend.empty()) config.backend = config.rank ? "tcp" : "sim";
+  validate(config);
+  if (!config.rank || size == 1) return config;
+
+  if (config.backend == "sim") {
+    throw ConfigError(
+        fmt::format("\"backend\" is \"sim\", which runs all ranks in one process, but this one is "
+                    "rank {} of {}; start one process, or use \"tcp\"",
+                    *config.rank, size));
+  }
+  if (config.backend == "tcp" && config.tcp.address.empty()) {
+    const Venue venue = find_venue(config, environment);
+    if (venue.ports.size() == 1 && !venue.is_store) {
+      config.tcp.address = format_address({venue.host, venue.ports.front()});
+    }
+  }
+  return config;
+}
+
+}  // namespace rankwise::detail

@@ -1,0 +1,86 @@
+// A real backend says what the simulator says.
+
+#include <atomic>
+#include <future>
+
+#include "testing.hpp"
+
+namespace rankwise::test {
+namespace {
+
+/// On TCP each takes some seconds, so they run side by side.
+template <class E>
+void check_same_words(int size, const std::vector<RankMain>& programs) {
+  if (simulated()) return;
+  std::vector<std::future<void>> checks;
+  checks.reserve(programs.size());
+  for (const RankMain& program : programs) {
+    checks.push_back(std::async(std::launch::async, [&] {
+      const Caught expected = caught<E>([&] { simulate(size, program); });
+      const Caught error = caught<E>([&] { run(world_of(size), program); });
+      CHECK(error.text == expected.text);
+      CHECK(error.ranks == expected.ranks);
+    }));
+  }
+}
+
+TEST_CASE("a deadlock is reported long before the timeout, in the simulator's words") {
+  check_same_words<DeadlockError>(4, {[](ProcessGroup& world) {
+                                        if (world.rank() < 2)
+                                          world.send(Tensor::zeros({4'000'000}), 1 - world.rank());
+                                        world.allreduce(Tensor::zeros({64}));
+                                      },
+                                      [](ProcessGroup& world) {
+                                        for (int step = 0; step < 3; ++step) {
+                                          const CommHandle got =
+                                              world.irecv(tensor({0}), (world.rank() + 3) % 4);
+                                          if (step < 2)
+                                            world.send(tensor({step}), (world.rank() + 1) % 4);
+                                        }
+                                      },
+                                      [](ProcessGroup& world) {
+                                        const ProcessGroup twin = world.split(0, 0, "twin").value();
+                                        (world.rank() == 2 ? twin : world).barrier();
+                                      }});
+}
+
+TEST_CASE("a mismatch shows every member, in the simulator's words") {
+  check_same_words<MismatchError>(
+      5, {[](ProcessGroup& world) {
+        world.allreduce(Tensor::zeros({world.rank() == 3 ? 409'600 : 409'598}));
+      }});
+}
+
+TEST_CASE("a deadlock is found while other ranks talk on") {
+  const Caught error = caught<DeadlockError>([] {
+    run(world_of(4), [](ProcessGroup& world) {
+      const ProcessGroup pair = world.split(world.rank() / 2).value();
+      if (world.rank() >= 2) return pair.recv(Tensor(), 1 - pair.rank());
+      for (;;) pair.barrier();
+    });
+  });
+  CHECK(error.ranks == std::vector{2, 3});
+}
+
+TEST_CASE(
+    "a slow rank is no error until the timeout, which names the missing and their last calls") {
+  Config config = world_of(4);
+  config.timeout = 3s;  // Past the first search for a deadlock.
+  std::atomic<bool> timed_out = false;
+  const Caught error = caught<TimeoutError>([&] {
+    run(config, [&](ProcessGroup& world) {
+      for (int step = 1; step < 5; ++step) world.allreduce(tensor({step}), ReduceOp::Sum, at(7));
+      if (world.rank() % 2 == 1) simulated() ? world.elapse(1min) : timed_out.wait(false);
+      CHECK_THROWS_AS(world.allreduce(tensor({5}), ReduceOp::Sum, at(8)), TimeoutError);
+      if (world.rank() == 0) timed_out = true;
+      timed_out.notify_all();
+    });
+  });
+  if (config.backend == "sim-transfers") return;  // It sees only the rounds.
+  CHECK_SAYS(error, "gave up on allreduce #5 (sum) at job.cpp:8, held up by ranks 1 and 3");
+  CHECK_SAYS(error, "ranks 1, 3  silent since allreduce #4 (sum)  int32[1]  job.cpp:7");
+  CHECK(error.ranks == std::vector{1, 3});
+}
+
+}  // namespace
+}  // namespace rankwise::test

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# A frozen process ends in a timeout that names it, on all others. The jobs run side by side, as each
+# takes some seconds.
+rankwise=$1 program=$2
+# shellcheck source=tests/programs/checks.sh
+source "$(dirname "$0")/checks.sh"
+
+echo '{"timeout": 4}' >impatient.json
+declare -A jobs
+for case in 'freeze 0' 'freeze 2' 'freeze-late 0' 'freeze-late 2'; do
+  # shellcheck disable=SC2086  # A case is two arguments.
+  "$rankwise" run -n 3 --config impatient.json -- "$program" $case >"$case.log" 2>&1 &
+  jobs[$case]=$!
+done
+for case in "${!jobs[@]}"; do
+  wait "${jobs[$case]}" && fail "$case succeeded"
+  output=$(cat "$case.log")
+  says 'error: timeout: ' 2
+  says "blames: ${case#* }." 2
+done
+echo "all passed"

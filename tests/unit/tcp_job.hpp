@@ -1,0 +1,67 @@
+#pragma once
+
+// Ranks that meet as processes do, each through a Process of its own.
+
+#include <future>
+
+#include "tcp_rank.hpp"
+#include "testing.hpp"
+
+namespace rankwise::test {
+
+namespace asio = boost::asio;
+
+/// A loopback port on which only a socket with SO_REUSEADDR may listen.
+struct HeldPort {
+  HeldPort() {
+    holder.set_option(tcp::Socket::reuse_address(true));
+    holder.bind({asio::ip::address_v4::loopback(), 0});
+    endpoint = holder.local_endpoint();
+  }
+
+  asio::io_context io;
+  tcp::Socket holder{io, asio::ip::tcp::v4()};
+  tcp::Endpoint endpoint;
+};
+
+struct Job : HeldPort {
+  Config config(int rank, int size) const {
+    Config result = world_of("joined", size);
+    result.rank = rank;
+    result.timeout = timeout;
+    result.backends["joined"] = [where = venue, through = network](const Config& world) {
+      Primitives ranks;
+      ranks.push_back(tcp::make_rank(tcp::connect_process(world, where, through)));
+      return ranks;
+    };
+    return result;
+  }
+
+  /// Starts a rank that sums the ranks' numbers.
+  std::future<int> start(int rank, int size) const {
+    return std::async(std::launch::async, [rank, world = config(rank, size)] {
+      Process process(world);
+      int sum = rank;
+      process.world().allreduce(Tensor::wrap(std::span(&sum, 1)));
+      process.close();
+      return sum;
+    });
+  }
+
+  /// Connects as soon as rank 0 listens, and says `words`.
+  tcp::Socket stray(std::string_view words) {
+    tcp::Socket socket(io);
+    while (tcp::dial(io, socket, endpoint, tcp::Deadline::max())) {
+    }
+    tcp::write_bytes(socket, words);
+    return socket;
+  }
+
+  std::string address() const { return tcp::format_endpoint(endpoint); }
+
+  detail::Venue venue{.host = "127.0.0.1", .ports = {endpoint.port()}, .secret = "ours"};
+  tcp::Network network = tcp::system_network();
+  std::chrono::nanoseconds timeout = 60s;
+};
+
+}  // namespace rankwise::test
