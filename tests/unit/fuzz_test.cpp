@@ -172,6 +172,7 @@ TEST_CASE("damaged control messages") {
   int refused = 0;
   for (int seed = 0; seed < fuzz_rounds(); ++seed)
     refused += verdict_after(damaged(valid, seed)).empty() ? 1 : 0;
+  CHECK(!tcp::parse_message(R"({"rank": [1e64]})"));
   CHECK((refused > 0 && refused < fuzz_rounds()));
   CHECK(
       !tcp::parse_message("{\"a\":" + std::string(100'000, '[') + std::string(100'000, ']') + "}"));

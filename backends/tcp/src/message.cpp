@@ -18,12 +18,13 @@ std::string encode_message(const Json& message) {
 
 std::optional<Json> parse_message(std::string_view text) {
   constexpr int kMaxDepth = 8;
-  bool shallow = true;
-  const auto keep = [&](int depth, Json::parse_event_t, const Json&) {
-    return shallow = shallow && depth <= kMaxDepth;
+  bool plain = true;
+  const auto keep = [&](int depth, Json::parse_event_t, const Json& value) {
+    // The library would cast a float to the integer that is asked for, however large it is.
+    return plain = plain && depth <= kMaxDepth && !value.is_number_float();
   };
   Json message = Json::parse(text, keep, /*allow_exceptions=*/false);
-  return shallow && message.is_object() ? std::optional(std::move(message)) : std::nullopt;
+  return plain && message.is_object() ? std::optional(std::move(message)) : std::nullopt;
 }
 
 void write_message(Socket& socket, const Json& message) {

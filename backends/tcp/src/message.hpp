@@ -20,7 +20,7 @@ constexpr std::size_t kMaxMessageBytes = std::size_t{4} << 20;
 constexpr std::size_t kMaxGreetingBytes = 2048;
 
 std::string encode_message(const Json& message);
-/// Empty unless the text is a JSON object of modest depth.
+/// Empty unless the text is a JSON object of modest depth, whose numbers are whole.
 std::optional<Json> parse_message(std::string_view text);
 
 /// Blocks only if the peer has left megabytes unread. A failure shows when the socket is next read.
