@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "rankwise/detail/config_support.hpp"
+#include "rankwise/detail/diagnosis.hpp"
 
 namespace rankwise {
 namespace {
@@ -26,16 +27,6 @@ Crashed watch_crashes(Config& config) {
     if (theirs) theirs(rank);
   };
   return crashed;
-}
-
-bool reports_crash(const std::exception_ptr& thrown, int crashed) {
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const PeerError& error) {
-    return error.ranks() == std::vector{crashed};
-  } catch (...) {
-    return false;
-  }
 }
 
 /// An exception of the user's own, and the rank that threw it.
@@ -144,7 +135,7 @@ class Explorer {
       report(config, passed_, thrown);
     } catch (...) {
       const std::exception_ptr cause = std::current_exception();
-      if (!reports_crash(cause, *crashed)) report(config, passed_, {cause, kNobody});
+      if (!detail::is_failure_of(*crashed, cause)) report(config, passed_, {cause, kNobody});
     }
     ++passed_;
     return *crashed;
@@ -171,7 +162,8 @@ void simulate_with_survivors(Config config, const RankMain& rank_main) {
     });
   } catch (...) {
     for (int rank = 0; rank < std::ssize(thrown); ++rank) {
-      if (!thrown[rank] || rank == *crashed || reports_crash(thrown[rank], *crashed)) continue;
+      if (!thrown[rank] || rank == *crashed || detail::is_failure_of(*crashed, thrown[rank]))
+        continue;
       if (*crashed != kNobody || thrown[rank] == std::current_exception())
         throw Thrown{thrown[rank], rank};
     }

@@ -153,4 +153,14 @@ RaceError sharing_error(const Operation& one, const Operation& other) {
                    sorted_set(ranks));
 }
 
+bool is_failure_of(int rank, const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const PeerError& peer_error) {
+    return peer_error.ranks() == std::vector{rank};
+  } catch (...) {
+    return false;
+  }
+}
+
 }  // namespace rankwise::detail

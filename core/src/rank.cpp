@@ -115,16 +115,7 @@ void Rank::give_up(std::string_view reason) {
       PeerError(fmt::format("rank {} failed: {}", rank_, reason), {rank_})));
 }
 
-bool Rank::caused_failure() const {
-  if (!gave_up_ || !failure_) return false;
-  try {
-    std::rethrow_exception(failure_);
-  } catch (const PeerError& error) {
-    return error.ranks() == std::vector{rank_};
-  } catch (...) {
-    return false;
-  }
-}
+bool Rank::caused_failure() const { return gave_up_ && failure_ && is_failure_of(rank_, failure_); }
 
 std::exception_ptr Rank::close() {
   if (!primitive_) return failure_;

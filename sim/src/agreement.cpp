@@ -58,8 +58,9 @@ void check_agreement(const Meeting& meeting) {
 void check_own_memory(const Meeting& meeting,
                       const std::function<const Originals&(int rank)>& originals) {
   detail::AccessIndex used;
-  for (const auto& [request, call] : meeting) {
-    const Originals& own = originals(call->group->global_rank(call->group->rank));
+  for (const Posted& posted : meeting) {
+    const auto& [request, call] = posted;
+    const Originals& own = originals(posted.rank());
     const auto found = own.find(request.get());
     const Request& made = found == own.end() ? *request : *found->second;
     const Operation& original = made.operations()[call - request->operations().data()];

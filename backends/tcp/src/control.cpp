@@ -5,6 +5,7 @@
 #include "blame.hpp"
 #include "failure.hpp"
 #include "message.hpp"
+#include "rankwise/detail/diagnosis.hpp"
 
 namespace rankwise::tcp {
 namespace {
@@ -65,7 +66,7 @@ void Control::report_failure(const std::exception_ptr& cause) {
   const Json encoded = encode_error(cause, rank_);
   tell_judge({{"failure", encoded}});
   // With no verdict, a lost peer has most likely given up on rank 0 first.
-  const bool hearsay = is<PeerError>(cause) && encoded["ranks"] != Json{rank_};
+  const bool hearsay = is<PeerError>(cause) && !detail::is_failure_of(rank_, cause);
   expect_verdict(kShortestSilence,
                  hearsay ? rank_zero_is_silent("and " + encoded["text"].get<std::string>())
                          : decode_error(encoded));

@@ -3,6 +3,7 @@
 // Pure functions from calls to the errors that describe them, so that all backends use one wording.
 // Ranks in these messages count in the world. Deadlocks and timeouts are in stalls.hpp.
 
+#include <exception>
 #include <span>
 #include <string>
 #include <vector>
@@ -31,5 +32,8 @@ RaceError overwrite_error(const Operation& call, bool output);
 RaceError overlap_error(const Operation& call, const Operation& later);
 /// For the calls of two ranks that are threads, and use the same memory.
 RaceError sharing_error(const Operation& one, const Operation& other);
+
+/// Whether `error` is a PeerError that blames this rank and no other. It is not null.
+bool is_failure_of(int rank, const std::exception_ptr& error);
 
 }  // namespace rankwise::detail
