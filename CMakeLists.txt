@@ -13,6 +13,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
+include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 
 find_package(Boost 1.74 CONFIG REQUIRED)
@@ -40,12 +41,14 @@ if(RANKWISE_BUILD_EXAMPLES)
 endif()
 if(RANKWISE_BUILD_TESTS)
   enable_testing()
-  add_subdirectory(tests)
   add_subdirectory(bench)
+  add_subdirectory(tests)
 endif()
 
 install(EXPORT rankwise-targets NAMESPACE rankwise::
   DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/rankwise)
 write_basic_package_version_file(rankwise-config-version.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES cmake/rankwise-config.cmake ${PROJECT_BINARY_DIR}/rankwise-config-version.cmake
+configure_file(cmake/rankwise-config.cmake.in rankwise-config.cmake @ONLY)
+install(FILES
+  ${PROJECT_BINARY_DIR}/rankwise-config.cmake ${PROJECT_BINARY_DIR}/rankwise-config-version.cmake
   DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/rankwise)

@@ -1,4 +1,6 @@
 rankwise_executable(bench_fold fold.cpp)
+rankwise_executable(bench_nccl nccl.cpp)
+target_link_libraries(bench_nccl PRIVATE rankwise::nccl)
 rankwise_executable(bench_scratch scratch.cpp)
 rankwise_executable(bench_simulator simulator.cpp)
 

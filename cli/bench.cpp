@@ -80,6 +80,7 @@ Seconds time_calls(const ProcessGroup& world, std::int64_t count, Call call) {
   world.barrier();
   const std::chrono::nanoseconds start = world.now();
   for (std::int64_t i = 0; i < count; ++i) call();
+  Stream::current(world.device()).synchronize();
   double seconds = Seconds(world.now() - start).count() / static_cast<double>(count);
   world.allreduce(Tensor::wrap(std::span(&seconds, 1)), ReduceOp::Max);
   return Seconds(seconds);
@@ -93,7 +94,9 @@ Seconds measure(const ProcessGroup& world, const Op& op, std::int64_t elements, 
   if (simulated) return time_calls(world, 1, call);
 
   // Pages that were never written would all be the one page of zeros, and always in the cache.
-  for (const Tensor& tensor : {whole, other}) std::ranges::fill(tensor.values<float>(), -0.0F);
+  for (const Tensor& tensor : {whole, other}) {
+    if (device == Device::cpu()) std::ranges::fill(tensor.values<float>(), -0.0F);
+  }
   call();
   const Seconds guess = time_calls(world, 2, call);
   return time_calls(world, static_cast<std::int64_t>(std::clamp(kTarget / guess, 3.0, 1e5)), call);

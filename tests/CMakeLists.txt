@@ -1,11 +1,19 @@
 find_package(doctest 2.4 REQUIRED)
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
+find_package(ZLIB REQUIRED)
+
+add_library(gpu_double STATIC double/cuda_double.cpp double/kernels.cpp double/machine.cpp
+  double/nccl_arithmetic.cpp double/nccl_double.cpp double/nccl_kernel.cpp)
+rankwise_compile_options(gpu_double)
+target_include_directories(gpu_double PUBLIC double PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(gpu_double PUBLIC rankwise::rankwise rankwise::nccl fmt::fmt)
+target_compile_options(gpu_double PRIVATE -O1)
 
 add_library(test_support OBJECT support/main.cpp support/reference.cpp support/worlds.cpp)
 rankwise_compile_options(test_support)
 target_include_directories(test_support PUBLIC support)
-target_link_libraries(test_support PUBLIC rankwise::rankwise rankwise::sim doctest::doctest)
+target_link_libraries(test_support PUBLIC gpu_double rankwise::sim doctest::doctest)
 
 set(launcher_variables OMPI_COMM_WORLD_RANK PMI_RANK RANK RANKWISE_CONFIG RANKWISE_SECRET
   RANKWISE_WORLD_SIZE SLURM_PROCID TORCHELASTIC_USE_AGENT_STORE)
@@ -34,13 +42,18 @@ endfunction()
 
 # One suite for every backend.
 rankwise_test_program(conformance_tests
-  conformance/async_test.cpp conformance/diagnosis_test.cpp conformance/failures_test.cpp
-  conformance/groups_test.cpp conformance/large_test.cpp conformance/movement_test.cpp
-  conformance/numbers_test.cpp conformance/reductions_test.cpp conformance/usage_test.cpp)
-foreach(backend sim sim-transfers tcp)
+  conformance/async_test.cpp conformance/cuda_tensor_test.cpp conformance/cuda_test.cpp
+  conformance/diagnosis_test.cpp conformance/failures_test.cpp
+  conformance/groups_test.cpp conformance/large_test.cpp conformance/launch_test.cpp
+  conformance/movement_test.cpp conformance/numbers_test.cpp conformance/order_test.cpp
+  conformance/reductions_test.cpp conformance/usage_test.cpp)
+target_link_libraries(conformance_tests PRIVATE dlpack::dlpack)
+foreach(backend sim sim-transfers tcp nccl nccl-copies)
   rankwise_test(conformance.${backend}
-    conformance_tests --backend=${backend} --test-suite-exclude=large)
+    conformance_tests --backend=${backend} --test-suite-exclude=large,kernels)
 endforeach()
+set_tests_properties(conformance.nccl-copies PROPERTIES ENVIRONMENT DOUBLE_ONE_QUEUE=1)
+rankwise_test(conformance.kernels conformance_tests --test-suite=kernels)
 cmake_host_system_information(RESULT memory_mib QUERY TOTAL_PHYSICAL_MEMORY)
 if(memory_mib GREATER 7000)  # These need a little over 4 GiB.
   foreach(backend sim tcp)
@@ -52,13 +65,14 @@ endif()
 rankwise_test_program(unit_tests
   unit/config_test.cpp unit/data_parallel_test.cpp unit/diagnosis_test.cpp unit/dlpack_test.cpp
   unit/explore_test.cpp unit/fault_test.cpp unit/fold_test.cpp unit/fuzz_test.cpp
-  unit/launcher_test.cpp unit/link_test.cpp
+  unit/gpu_failure_test.cpp unit/launcher_test.cpp unit/link_test.cpp
   unit/optimizers_test.cpp unit/outside_backend_test.cpp unit/property_test.cpp unit/race_test.cpp
-  unit/rendezvous_test.cpp unit/sampler_test.cpp unit/sim_test.cpp unit/tensor_test.cpp)
+  unit/rendezvous_test.cpp unit/sampler_test.cpp unit/sim_test.cpp unit/stream_test.cpp
+  unit/tensor_test.cpp)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/backends/tcp/src)
 target_link_libraries(unit_tests PRIVATE rankwise::tcp Boost::headers dlpack::dlpack
   nlohmann_json::nlohmann_json rapidcheck)
-set(suites config property sim tcp tensor train)
+set(suites config gpu property sim tcp tensor train)
 foreach(suite IN LISTS suites)
   rankwise_test(unit.${suite} unit_tests --test-suite=${suite})
 endforeach()
@@ -68,6 +82,7 @@ rankwise_test(unit.other unit_tests --test-suite-exclude=${suites})
 set(programs ${CMAKE_CURRENT_SOURCE_DIR}/programs)
 set(cli $<TARGET_FILE:rankwise_cli>)
 rankwise_executable(rank_program programs/rank_program.cpp)
+target_link_libraries(rank_program PRIVATE rankwise::nccl)
 rankwise_test(cli
   ${programs}/cli_test.sh ${cli} $<TARGET_FILE:rank_program> ${PROJECT_SOURCE_DIR}/configs)
 rankwise_test(frozen HEAVY ${programs}/frozen_test.sh ${cli} $<TARGET_FILE:rank_program>)
@@ -81,7 +96,31 @@ target_compile_options(googletest_test PRIVATE -O0)
 rankwise_test(googletest googletest_test)
 rankwise_test(install HEAVY
   ${programs}/install_test.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
+
+# PROGRAM_on_double is PROGRAM, linked so that the double is its only GPU.
+add_library(double_at_start OBJECT double/at_start.cpp)
+rankwise_compile_options(double_at_start)
+target_link_libraries(double_at_start PUBLIC gpu_double)
+function(rankwise_on_double program)
+  rankwise_executable(${program}_on_double $<TARGET_OBJECTS:${program}>)
+  target_link_libraries(${program}_on_double PRIVATE double_at_start ${ARGN})
+  add_dependencies(${program}_on_double ${program})
+endfunction()
+
+set(bin ${PROJECT_BINARY_DIR}/bin)
+rankwise_on_double(rank_program)
+rankwise_test(nccl.processes ${programs}/nccl_test.sh ${PROJECT_SOURCE_DIR} ${bin})
+if(rankwise_has_nccl)
+  add_library(old_nccl MODULE programs/old_nccl.cpp)
+  set(old_nccl $<TARGET_FILE:old_nccl>)
+endif()
+rankwise_test(nccl.no_gpu ${programs}/no_gpu_test.sh $<TARGET_FILE:rank_program> ${old_nccl})
+
 if(RANKWISE_BUILD_EXAMPLES)
+  rankwise_on_double(bench_nccl)
+  rankwise_on_double(conformance_tests test_support)
+  rankwise_on_double(train_fashion OpenSSL::Crypto ZLIB::ZLIB)
+  rankwise_test(nccl.rehearsal HEAVY ${programs}/nccl_test.sh ${PROJECT_SOURCE_DIR} ${bin} rehearsal)
   rankwise_test(gallery ${programs}/gallery_test.sh ${PROJECT_SOURCE_DIR} $<TARGET_FILE:find_bugs>)
   rankwise_test(example.short ${programs}/example_test.sh ${cli} $<TARGET_FILE:train_fashion>)
   rankwise_test(example.full HEAVY

@@ -3,12 +3,17 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
+#include <future>
 #include <numeric>
 
+#include "rankwise/detail/cuda.hpp"
 #include "rankwise/detail/launcher.hpp"
 #include "rankwise/detail/rank.hpp"
+#include "rankwise/detail/staging.hpp"
 #include "rankwise/detail/threads.hpp"
+#include "rankwise/nccl.hpp"
 #include "rankwise/sim.hpp"
 #include "rankwise/tcp.hpp"
 
@@ -18,10 +23,8 @@ namespace {
 using Ranks = std::vector<std::shared_ptr<detail::Rank>>;
 
 Backend find_backend(const Config& config) {
-  if (config.backend == "nccl" || config.device == "cuda") {
-    throw BackendError(fmt::format("the config asks for {}, but this build has no CUDA support",
-                                   config.backend == "nccl" ? "\"nccl\"" : "the device \"cuda\""));
-  }
+  if (config.backend == "nccl") return nccl::connect;
+  detail::place(config, config.rank.value_or(0));  // Throws before anyone waits for this rank.
   if (config.backend == "sim") return sim::connect;
   if (config.backend == "tcp") return tcp::connect;
   return config.backends.at(config.backend);
@@ -42,6 +45,8 @@ Ranks connect(const Config& config) {
   Ranks ranks;
   for (auto& primitive : primitives) {
     const int rank = config.rank.value_or(static_cast<int>(ranks.size()));
+    if (config.backends.contains(config.backend))
+      primitive = detail::with_staging(std::move(primitive), Device::cpu());
     ranks.push_back(std::make_shared<detail::Rank>(std::move(primitive), config, rank, everyone));
   }
   return ranks;
@@ -52,19 +57,29 @@ struct Outcome {
   bool own = false;  // It is what this rank's function threw.
 };
 
-Outcome play(detail::Rank& rank, const RankMain& rank_main) {
+/// So that the program's own CUDA calls go to the rank's GPU.
+void pin_thread(const detail::Rank& rank) {
+  if (const std::optional<Device> gpu = rank.placement().gpu) detail::cuda().set_device(gpu->index);
+}
+
+Outcome play(detail::Rank& rank, const RankMain& rank_main, std::atomic<bool>& failed) {
   ProcessGroup world = rank.make_world();
   std::exception_ptr thrown;
+  const auto fail = [&](std::string_view reason) {
+    thrown = std::current_exception();
+    failed = true;
+    rank.fail(reason);
+  };
   try {
+    pin_thread(rank);
     rank_main(world);
   } catch (const std::exception& error) {
-    thrown = std::current_exception();
-    rank.fail(error.what());
+    fail(error.what());
   } catch (...) {
-    thrown = std::current_exception();
-    rank.fail("it threw something that is not a std::exception");
+    fail("it threw something that is not a std::exception");
   }
   const std::exception_ptr cause = rank.close();
+  if (cause) failed = true;
   if (thrown && rank.caused_failure()) return {thrown, true};
   return {cause, false};
 }
@@ -77,7 +92,31 @@ std::shared_ptr<detail::Rank> connect_one(const Config& config) {
         "\"rank\" says which; start it with `rankwise run` on \"tcp\", or use run()",
         size));
   }
-  return connect(resolved).front();
+  std::shared_ptr<detail::Rank> rank = connect(resolved).front();
+  pin_thread(*rank);
+  return rank;
+}
+
+void require_function(const RankMain& rank_main, std::string_view caller) {
+  if (!rank_main) throw UsageError(fmt::format("{} was given an empty function", caller));
+}
+
+void run_world(const Config& config, const RankMain& rank_main, std::atomic<bool>& failed) {
+  if (config.backend == "sim") detail::require_threads(config.world_size.value_or(1));
+  const Ranks ranks = connect(config);
+  std::vector<Outcome> outcomes(ranks.size());
+  const auto play_rank = [&](int i) { outcomes[i] = play(*ranks[i], rank_main, failed); };
+  if (ranks.size() == 1) {
+    play_rank(0);
+  } else {
+    detail::run_on_threads(static_cast<int>(ranks.size()), play_rank);
+  }
+  for (const Outcome& outcome : outcomes) {
+    if (outcome.own) std::rethrow_exception(outcome.error);
+  }
+  for (const Outcome& outcome : outcomes) {
+    if (outcome.error) std::rethrow_exception(outcome.error);
+  }
 }
 
 }  // namespace
@@ -89,22 +128,9 @@ Config detail::simulated(Config config) {
 }
 
 void detail::run_resolved(const Config& config, const RankMain& rank_main) {
-  if (!rank_main) throw UsageError("run was given an empty function");
-  if (config.backend == "sim") require_threads(config.world_size.value_or(1));
-  const Ranks ranks = connect(config);
-  std::vector<Outcome> outcomes(ranks.size());
-  const auto play_rank = [&](int i) { outcomes[i] = play(*ranks[i], rank_main); };
-  if (ranks.size() == 1) {
-    play_rank(0);
-  } else {
-    run_on_threads(static_cast<int>(ranks.size()), play_rank);
-  }
-  for (const Outcome& outcome : outcomes) {
-    if (outcome.own) std::rethrow_exception(outcome.error);
-  }
-  for (const Outcome& outcome : outcomes) {
-    if (outcome.error) std::rethrow_exception(outcome.error);
-  }
+  require_function(rank_main, "run");
+  std::atomic<bool> failed = false;
+  run_world(config, rank_main, failed);
 }
 
 void run(const Config& config, const RankMain& rank_main) {
@@ -112,6 +138,50 @@ void run(const Config& config, const RankMain& rank_main) {
 }
 
 void run(const RankMain& rank_main) { run(Config::from_environment(), rank_main); }
+
+struct Launched::State {
+  std::atomic<bool> failed = false;
+  bool joined = false;
+  std::shared_future<void> outcome;  // Last, so that its thread ends first.
+
+  ~State() {
+    try {
+      if (!joined && outcome.valid()) outcome.get();
+    } catch (const std::exception& error) {
+      std::fprintf(stderr, "rankwise: %s\n", error.what());
+    } catch (...) {
+      std::fputs("rankwise: a rank threw something that is not a std::exception\n", stderr);
+    }
+  }
+};
+
+Launched launch(const Config& config, RankMain rank_main) {
+  require_function(rank_main, "launch");
+  auto state = std::make_shared<Launched::State>();
+  state->outcome = std::async(
+      std::launch::async,
+      [resolved = detail::resolve(config), main = std::move(rank_main), &failed = state->failed] {
+        try {
+          run_world(resolved, main, failed);
+        } catch (...) {
+          failed = true;
+          throw;
+        }
+      });
+  return Launched(std::move(state));
+}
+
+bool Launched::failed() const { return state_ && state_->failed; }
+
+bool Launched::finished() const {
+  return !state_ || state_->outcome.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+void Launched::join() {
+  if (!state_) return;
+  state_->joined = true;
+  state_->outcome.get();
+}
 
 Process::Process(const Config& config)
     : rank_(connect_one(config)),

@@ -13,6 +13,11 @@ std::uintptr_t begin_of(const Access& access) {
 
 }  // namespace
 
+bool reads(const Operation& call) {
+  if (call.kind == CallKind::Broadcast) return call.peer == call.group->rank;
+  return call.kind != CallKind::Recv;
+}
+
 bool writes(const Operation& call) {
   const bool is_root = call.peer == call.group->rank;
   if (call.kind == CallKind::Reduce) return is_root;

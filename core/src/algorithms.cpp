@@ -8,6 +8,7 @@
 #include <bit>
 
 #include "algorithms.hpp"
+#include "rankwise/detail/signature.hpp"
 #include "rankwise/detail/split.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/thresholds.hpp"
@@ -25,10 +26,7 @@ Task finish(Rounds& r) { co_await r.finish_round(); }
 
 Task allreduce(Rounds& r) {
   const Tensor& data = r.call().in;
-  if (data.bytes() > kTreeLimitBytes) {
-    const Slots slots(data, r.size());
-    return direct_reduce(r, slots, slots[r.rank()], kEveryone);
-  }
+  if (data.bytes() > kTreeLimitBytes) return run_direct(r);
   if (r.size() == 2) return exchange_allreduce(r);
   if (r.size() > 2 && std::has_single_bit<unsigned>(r.size()) &&
       data.bytes() <= kDoublingLimitBytes)
@@ -37,9 +35,8 @@ Task allreduce(Rounds& r) {
   return in_turn(tree_reduce(r, 0), tree_broadcast(r, flat(data), 0));
 }
 
-Task reduce(Rounds& r) {
+Task large_reduce(Rounds& r) {
   const int root = r.call().peer;
-  if (r.call().in.bytes() <= kTreeLimitBytes) return in_turn(agree(r), tree_reduce(r, root));
   if (r.size() <= 2) {  // The root folds it all, so B travels once.
     const Tensor data = flat(r.call().in);
     Rows rows(r.size());
@@ -77,26 +74,42 @@ Task run_collective(Rounds& rounds) {
     case CallKind::AllReduce:
       return allreduce(rounds);
     case CallKind::Reduce:
-      return reduce(rounds);
+      if (call.in.bytes() > kTreeLimitBytes) return run_direct(rounds);
+      return in_turn(agree(rounds), tree_reduce(rounds, call.peer));
     case CallKind::Broadcast:
       return in_turn(agree(rounds), broadcast(rounds));
+    case CallKind::Gather:
+    case CallKind::Scatter:
+      return in_turn(agree(rounds), run_direct(rounds));
+    case CallKind::Split:
+      return split(rounds);
+    default:
+      return run_direct(rounds);
+  }
+}
+
+Task run_direct(Rounds& rounds) {
+  const Operation& call = rounds.call();
+  switch (call.kind) {
+    case CallKind::AllReduce: {
+      const Slots slots(call.in, rounds.size());
+      return direct_reduce(rounds, slots, slots[rounds.rank()], kEveryone);
+    }
+    case CallKind::Reduce:
+      return large_reduce(rounds);
     case CallKind::AllGather:
       return direct_gather(rounds, Slots::incoming(call), kEveryone);
     case CallKind::ReduceScatter:
       return direct_reduce(rounds, Slots::outgoing(call), flat(call.out), std::nullopt);
     case CallKind::Gather:
-      return in_turn(agree(rounds), direct_gather(rounds, Slots::incoming(call), call.peer));
+      return direct_gather(rounds, Slots::incoming(call), call.peer);
     case CallKind::Scatter:
-      return in_turn(agree(rounds), direct_scatter(rounds));
+      return direct_scatter(rounds);
     case CallKind::AllToAll:
       return direct_alltoall(rounds);
-    case CallKind::Split:
-      return split(rounds);
-    case CallKind::Send:
-    case CallKind::Recv:
-      break;
+    default:
+      throw UsageError(std::string(name_of(call.kind)) + " has no direct algorithm");
   }
-  throw UsageError("a transfer is not a collective");
 }
 
 }  // namespace rankwise::detail

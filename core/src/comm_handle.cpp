@@ -21,7 +21,7 @@ CommHandle& CommHandle::operator=(CommHandle&& other) noexcept {
 }
 
 CommHandle::~CommHandle() {
-  if (!pending_) return;
+  if (!pending_ || pending_->handed_over) return;
   if (std::uncaught_exceptions() > exceptions_at_start_) {
     rank_->abandon(*pending_);
   } else {
@@ -35,6 +35,18 @@ void CommHandle::wait() {
   if (!pending_) return;
   rank_->wait(*pending_);
   if (pending_->error) std::rethrow_exception(pending_->error);
+}
+
+void CommHandle::wait(const Stream& stream) {
+  if (!pending_) return;
+  rank_->wait(*pending_, stream);
+  if (pending_->error) std::rethrow_exception(pending_->error);
+}
+
+void CommHandle::record(const Event& event) {
+  const Stream stream = rank_ ? rank_->exit_stream(event.device()) : Stream::create(event.device());
+  wait(stream);
+  event.record(stream);
 }
 
 bool CommHandle::test() {

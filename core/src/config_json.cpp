@@ -201,8 +201,11 @@ void read(const Value& value, Config::Tcp& tcp) {
 }
 
 void read(const Value& value, Config::Nccl& nccl) {
-  value.read_object({{"exact", [&](const Value& v) { nccl.exact = v.boolean(); }},
-                     {"check", [&](const Value& v) { nccl.check = v.boolean(); }}});
+  value.read_object(
+      {{"exact", [&](const Value& v) { nccl.exact = v.boolean(); }},
+       {"check", [&](const Value& v) { nccl.check = v.boolean(); }},
+       {"copy_allgather", [&](const Value& v) { nccl.copy_allgather = v.boolean(); }},
+       {"copy_transfers", [&](const Value& v) { nccl.copy_transfers = v.boolean(); }}});
 }
 
 void read(const Value& value, Config& config) {

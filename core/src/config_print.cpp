@@ -46,7 +46,10 @@ Ordered json_of(const Config& config) {
   json["sim"] = json_of(config.sim);
   if (!config.tcp.address.empty()) json["tcp"]["address"] = config.tcp.address;
   if (!config.tcp.interface.empty()) json["tcp"]["interface"] = config.tcp.interface;
-  json["nccl"] = {{"exact", config.nccl.exact}, {"check", config.nccl.check}};
+  json["nccl"] = {{"exact", config.nccl.exact},
+                  {"check", config.nccl.check},
+                  {"copy_allgather", config.nccl.copy_allgather},
+                  {"copy_transfers", config.nccl.copy_transfers}};
   return json;
 }
 

@@ -153,6 +153,13 @@ RaceError sharing_error(const Operation& one, const Operation& other) {
                    sorted_set(ranks));
 }
 
+BackendError device_error(const Operation& call, std::string_view reason) {
+  const Signature signature = signature_of(call);
+  return BackendError(
+      fmt::format("rank {} cannot go on with {}: {}", signature.rank, describe(signature), reason),
+      {signature.rank});
+}
+
 bool is_failure_of(int rank, const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);

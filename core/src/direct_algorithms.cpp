@@ -1,6 +1,5 @@
 #include "algorithms.hpp"
 #include "rankwise/detail/tensor_support.hpp"
-#include "rankwise/detail/thresholds.hpp"
 
 namespace rankwise::detail {
 namespace {
@@ -14,10 +13,6 @@ std::vector<int> others(const Rounds& r) {
   return members;
 }
 
-std::int64_t chunk_elements(const Rounds& r) {
-  return static_cast<std::int64_t>(chunk_bytes(r.size()) / size_of(r.call().in.dtype()));
-}
-
 /// Whether the chunk at `offset` of a member's slot travels. The first always does.
 bool travels(const Slots& slots, int member, std::int64_t offset) {
   return offset == 0 || offset < slots.size(member);
@@ -29,7 +24,7 @@ void deliver_chunks(Rounds& r, const Slots& slots, std::int64_t offset, const Te
                     int root) {
   for (const int member : others(r)) {
     if (collects(r.rank(), root) && travels(slots, member, offset)) {
-      r.recv(slots.part(member, offset, chunk_elements(r)), member);
+      r.recv(slots.part(member, offset, r.chunk_elements()), member);
     }
     if (collects(member, root) && travels(slots, r.rank(), offset)) r.send(own, member);
   }
@@ -48,7 +43,7 @@ Slots slots_without(int root, const Tensor& data, int members) {
 
 Task scattered_broadcast(Rounds& r, Tensor data, int root) {
   const Slots slots = slots_without(root, data, r.size());
-  const std::int64_t chunk = chunk_elements(r);
+  const std::int64_t chunk = r.chunk_elements();
   const std::int64_t longest = slots.largest();
   const std::vector<int> members = others(r);
   for (std::int64_t offset = 0; offset < longest; offset += chunk) {
@@ -71,7 +66,7 @@ Task scattered_broadcast(Rounds& r, Tensor data, int root) {
 Task direct_reduce(Rounds& r, Slots slots, std::optional<Tensor> result,
                    std::optional<int> deliver_to) {
   const int me = r.rank();
-  const std::int64_t chunk = chunk_elements(r);
+  const std::int64_t chunk = r.chunk_elements();
   const std::int64_t longest = slots.largest();
   const std::vector<int> members = others(r);
   const std::vector<Tensor> buffers =
@@ -104,7 +99,7 @@ Task direct_gather(Rounds& r, Slots out, int root) {
   const bool collects_here = collects(r.rank(), root);
   // To one root, the chunks would only add rounds.
   const std::int64_t longest = collects_here ? out.largest() : in.size(0);
-  const std::int64_t chunk = root == kEveryone ? chunk_elements(r) : longest + 1;
+  const std::int64_t chunk = root == kEveryone ? r.chunk_elements() : longest + 1;
   const std::vector<int> members = others(r);
   for (std::int64_t offset = 0; offset == 0 || offset < longest; offset += chunk) {
     for (const int member : members) {
@@ -133,7 +128,7 @@ Task direct_scatter(Rounds& r) {
 Task direct_alltoall(Rounds& r) {
   const Slots in = Slots::outgoing(r.call());
   const Slots out = Slots::incoming(r.call());
-  const std::int64_t chunk = chunk_elements(r);
+  const std::int64_t chunk = r.chunk_elements();
   const std::int64_t longest = std::max(in.largest(), out.largest());
   const bool in_place = overlap(r.call().in, r.call().out);
   const std::vector<Tensor> copies =

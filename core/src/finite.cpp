@@ -3,21 +3,14 @@
 #include <fmt/format.h>
 
 #include "call_table.hpp"
+#include "rankwise/detail/access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {
-namespace {
-
-bool brings_data(const Operation& call) {
-  if (call.is_transfer()) return false;
-  return call.kind != CallKind::Broadcast || call.peer == call.group->rank;
-}
-
-}  // namespace
 
 std::optional<NumericError> find_non_finite(std::span<const Operation> calls) {
   for (const Operation& call : calls) {
-    if (!brings_data(call)) continue;
+    if (call.is_transfer() || !reads(call)) continue;
     const std::optional<std::int64_t> index = first_non_finite(call.in);
     if (!index) continue;
 

@@ -4,10 +4,12 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <cstdlib>
 
 #include "launch.hpp"
 #include "rankwise/detail/config_support.hpp"
+#include "rankwise/detail/cuda.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/units.hpp"
 
@@ -45,6 +47,14 @@ bool in_slurm_step(const Environment& environment) {
   const std::optional<std::string> step = environment("SLURM_STEP_ID");
   if (step && parse_integer(*step).value_or(0) >= kFirstSpecialStep) return false;
   return environment("SLURM_PROCID") && (step || environment("SLURM_STEP_NUM_TASKS"));
+}
+
+std::optional<int> local_rank(const Environment& environment) {
+  constexpr std::array kVariables{"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
+                                  "SLURM_LOCALID"};  // By Launch::By.
+  const std::optional<Launch> launch = find_launch(environment);
+  if (!launch) return std::nullopt;
+  return read_number(environment, kVariables[static_cast<int>(launch->by)], 0, launch->size - 1);
 }
 
 }  // namespace
@@ -109,13 +119,28 @@ Config resolve(Config config, const Environment& environment) {
                     "rank {} of {}; start one process, or use \"tcp\"",
                     *config.rank, size));
   }
-  if (config.backend == "tcp" && config.tcp.address.empty()) {
+  if ((config.backend == "tcp" || config.backend == "nccl") && config.tcp.address.empty()) {
     const Venue venue = find_venue(config, environment);
     if (venue.ports.size() == 1 && !venue.is_store) {
       config.tcp.address = format_address({venue.host, venue.ports.front()});
     }
   }
   return config;
+}
+
+Placement place(const Config& config, int rank, const Environment& environment) {
+  const bool nccl = config.backend == "nccl";
+  if (!nccl && config.device != "cuda") return {};
+  int gpus = 0;
+  try {
+    gpus = cuda().device_count();
+  } catch (const BackendError& error) {
+    throw BackendError(fmt::format("the config asks for {}, but {}",
+                                   nccl ? "\"nccl\"" : "the device \"cuda\"", error.what()));
+  }
+  const Device gpu =
+      Device::cuda((config.rank ? local_rank(environment).value_or(rank) : rank) % gpus);
+  return {.device = config.device == "cpu" ? Device::cpu() : gpu, .gpu = gpu, .bound = nccl};
 }
 
 }  // namespace rankwise::detail

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "rankwise/detail/decorator.hpp"
 #include "rankwise/detail/diagnosis.hpp"
 
 namespace rankwise::detail {
@@ -28,15 +29,15 @@ Series series_of(const Operation& call) {
                    group.global_rank(group.rank), group.global_rank(call.peer));
 }
 
-class WithLedger final : public CommunicationPrimitive {
+class WithLedger final : public Decorator {
  public:
   WithLedger(std::unique_ptr<CommunicationPrimitive> rank, std::shared_ptr<Ledger> ledger)
-      : rank_(std::move(rank)), ledger_(std::move(ledger)) {}
+      : Decorator(std::move(rank)), ledger_(std::move(ledger)) {}
 
   void submit(std::shared_ptr<Request> request) override {
     ledger_->open(*request);
     try {
-      rank_->submit(request);
+      inner().submit(request);
     } catch (...) {
       ledger_->close(*request);
       throw;
@@ -45,24 +46,25 @@ class WithLedger final : public CommunicationPrimitive {
 
   // Every request is waited for, and lives until then.
   void wait(const Request& request, std::chrono::nanoseconds deadline) override {
-    ledger_->await(request);
-    rank_->wait(request, deadline);
+    ledger_->await(&request);
+    inner().wait(request, deadline);
     ledger_->close(request);
+  }
+
+  bool hand_over(const Request& request, const Stream& stream,
+                 std::chrono::nanoseconds deadline) override {
+    ledger_->await(&request);
+    const bool handed_over = inner().hand_over(request, stream, deadline);
+    ledger_->await(nullptr);
+    return handed_over;
   }
 
   void close() override {
     ledger_->finish();
-    rank_->close();
+    inner().close();
   }
-
-  void poll(const Request& request, std::chrono::nanoseconds deadline) override {
-    rank_->poll(request, deadline);
-  }
-  void abort(std::exception_ptr cause) override { rank_->abort(std::move(cause)); }
-  std::exception_ptr failure() const override { return rank_->failure(); }
 
  private:
-  std::unique_ptr<CommunicationPrimitive> rank_;
   std::shared_ptr<Ledger> ledger_;
 };
 
@@ -113,9 +115,9 @@ void Ledger::open(const Request& request) {
   last_call_ = signature_of(request.operations().back());
 }
 
-void Ledger::await(const Request& request) {
+void Ledger::await(const Request* request) {
   const std::scoped_lock lock(mutex_);
-  awaited_ = &request;
+  awaited_ = request;
 }
 
 void Ledger::close(const Request& request) {

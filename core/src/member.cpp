@@ -1,16 +1,41 @@
 #include "member.hpp"
 
-namespace rankwise::detail {
+#include <fmt/format.h>
 
-void Member::require_served_devices(const Operation& operation) const {
-  for (const Device device : {operation.in.device(), operation.out.device()}) {
-    if (device.kind == Device::Kind::Cuda) {
-      calls::refuse(operation, "this build of Rankwise takes no tensors on " + to_string(device));
-    }
-    if (device == Device::meta() && !rank_->simulated()) {
-      calls::refuse(operation, "meta tensors have no data, so only the simulator takes them");
-    }
+#include <algorithm>
+
+#include "rankwise/detail/cuda.hpp"
+
+namespace rankwise::detail {
+namespace {
+
+constexpr std::string_view kCapturing =
+    "it cannot be captured into a CUDA graph; make it between two graphs";
+
+/// Why a call cannot use this CUDA tensor, or nothing.
+std::string objection_to(const Tensor& tensor) {
+  try {
+    require_gpu(tensor.device());
+    if (tensor.numel() == 0 || cuda().reaches(tensor.device().index, tensor.data())) return "";
+    return fmt::format("{} wraps memory that this GPU cannot reach", to_string(tensor));
+  } catch (const BackendError& error) {
+    return error.what();
   }
+}
+
+}  // namespace
+
+std::shared_ptr<Member> Member::after(const Event& event) const {
+  auto variant = std::make_shared<Member>(*this);
+  variant->after_ = event;
+  return variant;
+}
+
+std::shared_ptr<Member> Member::host_only() const {
+  auto variant = std::make_shared<Member>(*this);
+  variant->host_only_ = true;
+  variant->after_.reset();
+  return variant;
 }
 
 std::vector<Operation> Member::alone(Operation&& operation) {
@@ -19,20 +44,66 @@ std::vector<Operation> Member::alone(Operation&& operation) {
   return batch;
 }
 
-std::vector<Operation> Member::numbered(std::vector<Operation> batch) {
-  // A refused batch takes no number, which keeps the group usable.
-  if (batch.size() > 1) calls::require_independent(batch);
-  std::uint64_t collectives = 0;
-  for (const Operation& operation : batch) {
-    require_served_devices(operation);
-    if (!operation.is_transfer()) ++collectives;
+void Member::call(Operation&& operation) {
+  std::vector<Operation> batch = alone(std::move(operation));
+  const StreamScope scope(prepare(batch));
+  rank_->call(numbered(std::move(batch)));
+}
+
+CommHandle Member::start(std::vector<Operation> batch) {
+  const StreamScope scope(prepare(batch));
+  return rank_->start(numbered(std::move(batch)));
+}
+
+void Member::require_served_device(const Operation& operation) const {
+  const Device device = operation.device();
+  if (device == Device::meta() && !rank_->simulated()) {
+    calls::refuse(operation, "meta tensors have no data, so only the simulator takes them");
   }
+  if (!is_cuda(device)) return;
+  if (const Placement& placement = rank_->placement(); placement.bound && device != placement.gpu) {
+    calls::refuse(operation, fmt::format("its tensors are on {}, but this rank's GPU is {}",
+                                         to_string(device), to_string(placement.gpu.value())));
+  }
+  for (const Tensor* tensor : {&operation.in, &operation.out}) {
+    const bool seen = tensor == &operation.out && tensor->data() == operation.in.data();
+    if (seen || !is_cuda(tensor->device())) continue;
+    if (const std::string why = objection_to(*tensor); !why.empty()) calls::refuse(operation, why);
+  }
+  if (cuda().capturing(Stream::current(device))) calls::refuse(operation, kCapturing);
+}
+
+// A refused batch takes no number, which keeps the group usable.
+Stream Member::prepare(const std::vector<Operation>& batch) const {
+  if (batch.size() > 1) calls::require_independent(batch);
+  for (const Operation& operation : batch) require_served_device(operation);
+  if (!after_) return {};
+
+  // The program may record its event again at once, so a stream takes note of it now.
+  const Device device = batch.front().device();
+  const auto alike = [&](const Operation& operation) { return operation.device() == device; };
+  if (!std::ranges::all_of(batch, alike)) after_->synchronize();
+  const auto on_gpu = std::ranges::find_if(batch, is_cuda, &Operation::device);
+  Stream& stream = rank_->entry_stream(on_gpu == batch.end() ? Device::cpu() : on_gpu->device());
+  stream.wait(*after_);
+  if (is_cuda(stream.device()) && cuda().capturing(stream)) {
+    stream = Stream::create(stream.device());  // The event has drawn the old one into its graph.
+    calls::refuse(batch.front(), kCapturing);
+  }
+  return stream;
+}
+
+std::vector<Operation> Member::numbered(std::vector<Operation> batch) {
+  const std::uint64_t collectives =
+      batch.size() - std::ranges::count_if(batch, &Operation::is_transfer);
   for (Operation& operation : batch) {
+    operation.host_only =
+        host_only_ || operation.kind == CallKind::Barrier || operation.kind == CallKind::Split;
     if (operation.is_transfer()) {
       operation.channel = transfer_channel(*group_);
-      operation.number = ++transfers_[{operation.kind, operation.peer}];
+      operation.number = ++counts_->transfers[{operation.kind, operation.peer}];
     } else {
-      operation.number = ++calls_;
+      operation.number = ++counts_->collectives;
       operation.batch_size = collectives;
     }
   }

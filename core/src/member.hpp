@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -26,26 +27,36 @@ class Member {
   const std::shared_ptr<Rank>& rank() const { return rank_; }
   const std::shared_ptr<const Group>& group() const { return group_; }
 
+  /// The same member, with another way to make its calls.
+  std::shared_ptr<Member> after(const Event& event) const;
+  std::shared_ptr<Member> host_only() const;
+
   /// How many it has made.
-  std::uint64_t collectives() const { return calls_; }
+  std::uint64_t collectives() const { return counts_->collectives; }
 
   calls::Caller at(CallSite site) const { return {group_, std::move(site)}; }
 
-  void call(Operation&& operation) { rank_->call(numbered(alone(std::move(operation)))); }
+  void call(Operation&& operation);
   CommHandle start(Operation&& operation) { return start(alone(std::move(operation))); }
-  CommHandle start(std::vector<Operation> batch) {
-    return rank_->start(numbered(std::move(batch)));
-  }
+  CommHandle start(std::vector<Operation> batch);
 
  private:
-  void require_served_devices(const Operation& operation) const;
+  struct Counts {
+    std::uint64_t collectives = 0;
+    std::map<std::pair<CallKind, int>, std::uint64_t> transfers;  // By direction and peer.
+  };
+
   static std::vector<Operation> alone(Operation&& operation);
+  void require_served_device(const Operation& operation) const;
+  /// Checks the batch, and gives a stream to make current for it: the host's changes nothing.
+  Stream prepare(const std::vector<Operation>& batch) const;
   std::vector<Operation> numbered(std::vector<Operation> batch);
 
   std::shared_ptr<Rank> rank_;
   std::shared_ptr<const Group> group_;
-  std::uint64_t calls_ = 0;
-  std::map<std::pair<CallKind, int>, std::uint64_t> transfers_;  // By direction and peer.
+  std::shared_ptr<Counts> counts_ = std::make_shared<Counts>();
+  std::optional<Event> after_;
+  bool host_only_ = false;
 };
 
 }  // namespace rankwise::detail

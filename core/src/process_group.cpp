@@ -21,7 +21,15 @@ ProcessGroup::ProcessGroup(std::shared_ptr<detail::Member> member) : member_(std
 int ProcessGroup::rank() const { return member_->group()->rank; }
 int ProcessGroup::size() const { return member_->group()->size(); }
 const std::string& ProcessGroup::name() const { return member_->group()->name; }
-Device ProcessGroup::device() const { return member_->rank()->device(); }
+Device ProcessGroup::device() const { return member_->rank()->placement().device; }
+
+ProcessGroup ProcessGroup::after(const Event& event) const {
+  return ProcessGroup(member_->after(event));
+}
+
+ProcessGroup detail::host_only(const ProcessGroup& group) {
+  return ProcessGroup(group.member_->host_only());
+}
 
 int ProcessGroup::global_rank(int group_rank) const {
   if (group_rank < 0 || group_rank >= size()) {

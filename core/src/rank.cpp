@@ -7,6 +7,7 @@
 #include "finite.hpp"
 #include "member.hpp"
 #include "rankwise/detail/access.hpp"
+#include "rankwise/detail/cuda.hpp"
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/posted.hpp"
 
@@ -19,7 +20,8 @@ Rank::Rank(std::unique_ptr<CommunicationPrimitive> primitive, const Config& conf
       everyone_(std::move(everyone)),
       timeout_(config.timeout),
       check_finite_(config.check_finite),
-      simulated_(config.backend == "sim") {}
+      simulated_(config.backend == "sim"),
+      placement_(place(config, rank)) {}
 
 ProcessGroup Rank::make_world() {
   return ProcessGroup(std::make_shared<Member>(
@@ -32,15 +34,21 @@ CommunicationPrimitive& Rank::primitive() const {
 }
 
 Pending Rank::submit(std::vector<Operation> operations, bool blocking) {
+  if (!operations.front().host_only) release_handed_over();  // Freeing may wait for the GPU.
   if (std::exception_ptr cause = primitive().failure()) return {.error = std::move(cause)};
-  if (const auto error = check_finite_ ? find_non_finite(operations) : std::nullopt;
-      error && !(simulated_ && conflicts_in_flight(operations))) {
-    primitive_->abort(std::make_exception_ptr(*error));
-    return {.error = primitive_->failure()};
-  }
   auto request = std::make_shared<Request>(std::move(operations), blocking);
-  primitive_->submit(request);
-  return {.request = std::move(request)};
+  const std::vector<Operation>& calls = request->operations();
+  try {
+    const auto error = check_finite_ ? find_non_finite(calls) : std::nullopt;
+    if (!error || (simulated_ && conflicts_in_flight(calls))) {
+      primitive_->submit(request);
+      return {.request = std::move(request)};
+    }
+    primitive_->abort(std::make_exception_ptr(*error));
+  } catch (const BackendError& error) {  // The calls have their numbers, so the world cannot go on.
+    primitive_->abort(std::make_exception_ptr(device_error(calls.front(), error.what())));
+  }
+  return {.error = primitive_->failure()};
 }
 
 // Then a NaN is the simulator's poison, and its RaceError says more.
@@ -72,6 +80,36 @@ void Rank::wait(Pending& pending) {
   if (pending.request) wait_until(pending, primitive_->now() + timeout_);
 }
 
+void Rank::wait(Pending& pending, const Stream& stream) {
+  const bool on_gpu = is_cuda(stream.device());
+  if (on_gpu && cuda().capturing(stream)) {
+    throw UsageError("a stream that is being captured into a CUDA graph cannot wait for a call");
+  }
+  if (!pending.request) return;
+  const std::chrono::nanoseconds deadline = primitive_->now() + timeout_;
+  if (!on_gpu || !primitive_->hand_over(*pending.request, stream, deadline)) {
+    return wait_until(pending, deadline);
+  }
+  pending.handed_over = true;
+  handed_over_.insert(unwaited_.extract(pending.id));
+}
+
+// On the caller's thread, since dropping a tensor may run the program's own deleter.
+void Rank::release_handed_over() {
+  while (!handed_over_.empty()) {
+    const std::shared_ptr<Pending> oldest = handed_over_.begin()->second;
+    primitive_->poll(*oldest->request, std::chrono::nanoseconds::max());
+    if (!oldest->request->finished()) return;
+    wait(*oldest);
+  }
+}
+
+Stream& Rank::stream_in(std::map<int, Stream>& streams, Device device) {
+  const int key = is_cuda(device) ? device.index : -1;
+  if (!streams.contains(key)) streams.emplace(key, Stream::create(device));
+  return streams[key];
+}
+
 void Rank::wait_until(Pending& pending, std::chrono::nanoseconds deadline) {
   primitive_->wait(*pending.request, deadline);
   if (const std::exception_ptr error = pending.request->error()) {
@@ -80,7 +118,7 @@ void Rank::wait_until(Pending& pending, std::chrono::nanoseconds deadline) {
   }
   if (involves_others(*pending.request)) ++finished_calls_;
   pending.request.reset();
-  unwaited_.erase(pending.id);
+  (pending.handed_over ? handed_over_ : unwaited_).erase(pending.id);
 }
 
 // A receive for a stop signal may be tested for days, as long as the rank's other calls finish.
@@ -119,9 +157,11 @@ bool Rank::caused_failure() const { return gave_up_ && failure_ && is_failure_of
 
 std::exception_ptr Rank::close() {
   if (!primitive_) return failure_;
-  while (!unwaited_.empty()) {
-    const std::shared_ptr<Pending> oldest = unwaited_.begin()->second;
-    wait(*oldest);
+  for (const auto* calls : {&unwaited_, &handed_over_}) {
+    while (!calls->empty()) {
+      const std::shared_ptr<Pending> oldest = calls->begin()->second;
+      wait(*oldest);
+    }
   }
   primitive_->close();
   failure_ = primitive_->failure();

@@ -13,6 +13,7 @@
 
 #include "call_table.hpp"
 #include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/host_only.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise {
@@ -132,10 +133,7 @@ MismatchError report(const Talk& talk, const Tensor& tensor, const std::vector<F
   return MismatchError(text, detail::sorted_set(blamed));
 }
 
-}  // namespace
-
-void require_same(const ProcessGroup& group, const Tensor& tensor, CallSite site) {
-  detail::require_no_cuda(tensor.device());
+void compare_replicas(const ProcessGroup& group, const Tensor& tensor, const CallSite& site) {
   const std::string layout = to_string(tensor.named(""));
   const std::uint64_t layout_hash = std::hash<std::string>()(layout);
   const std::uint64_t value_hash = detail::fingerprint(tensor);
@@ -167,6 +165,12 @@ void require_same(const ProcessGroup& group, const Tensor& tensor, CallSite site
   } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): that member has thrown already.
   }
   throw MismatchError(text, std::move(blamed));
+}
+
+}  // namespace
+
+void require_same(const ProcessGroup& group, const Tensor& tensor, CallSite site) {
+  compare_replicas(detail::host_only(group), detail::on_host(tensor), site);
 }
 
 }  // namespace rankwise

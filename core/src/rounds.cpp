@@ -2,11 +2,26 @@
 
 #include <memory>
 
+#include "rankwise/detail/signature.hpp"
+
 namespace rankwise::detail {
 
-Rounds::Rounds(const Operation& call, Tensor& scratch) : call_(call), scratch_(scratch) {
-  // In an uneven alltoall, each pair compares its own count.
-  if (call.kind != CallKind::AllToAll || call.send_rows.empty()) envelope_ = envelope(call);
+namespace {
+
+/// The kernel copies from a socket much faster into page-aligned memory.
+constexpr std::size_t kPage = 4096;
+
+std::size_t whole_pages(std::size_t bytes) { return (bytes + kPage - 1) / kPage * kPage; }
+
+}  // namespace
+
+Rounds::Rounds(const Operation& call, Tensor& scratch, std::size_t chunk_bytes)
+    : call_(call), scratch_(scratch), chunk_bytes_(chunk_bytes) {
+  if (!compares_pairs(whole_of(call))) envelope_ = envelope(call);
+}
+
+std::size_t Rounds::scratch_bytes(int count, std::size_t bytes_each) {
+  return count == 0 ? 0 : count * whole_pages(bytes_each) + kPage;
 }
 
 void Rounds::add(CallKind kind, const Tensor& data, int peer) {
@@ -23,11 +38,9 @@ void Rounds::add(CallKind kind, const Tensor& data, int peer) {
 }
 
 std::vector<Tensor> Rounds::scratch(int count, std::int64_t elements, DType dtype) {
-  // The kernel copies from a socket much faster into page-aligned memory.
-  constexpr std::size_t kPage = 4096;
-  const std::size_t stride = (elements * size_of(dtype) + kPage - 1) / kPage * kPage;
-  std::size_t space = count * stride + kPage;
-  if (scratch_.bytes() < space) scratch_ = Tensor::zeros({space}, DType::UInt8);
+  const std::size_t stride = whole_pages(elements * size_of(dtype));
+  std::size_t space = scratch_bytes(count, stride);
+  if (scratch_.bytes() < space) scratch_ = Tensor::zeros({space}, DType::UInt8, scratch_.device());
   void* start = scratch_.data();
   std::align(kPage, count * stride, start, space);
 
@@ -35,7 +48,7 @@ std::vector<Tensor> Rounds::scratch(int count, std::int64_t elements, DType dtyp
   buffers.reserve(count);
   for (int i = 0; i < count; ++i) {
     buffers.push_back(Tensor::wrap(static_cast<std::byte*>(start) + i * stride, {elements}, dtype,
-                                   Device::cpu()));
+                                   scratch_.device()));
   }
   return buffers;
 }

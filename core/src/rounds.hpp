@@ -18,11 +18,15 @@ namespace rankwise::detail {
 class Rounds {
  public:
   /// `scratch` is a byte buffer that may be grown, and is used again by later collectives.
-  Rounds(const Operation& call, Tensor& scratch);
+  Rounds(const Operation& call, Tensor& scratch, std::size_t chunk_bytes);
 
   const Operation& call() const { return call_; }
   int rank() const { return call_.group->rank; }
   int size() const { return call_.group->size(); }
+  /// How much of a large piece travels in one round.
+  std::int64_t chunk_elements() const {
+    return static_cast<std::int64_t>(chunk_bytes_ / size_of(call_.in.dtype()));
+  }
 
   void send(const Tensor& data, int to) { add(CallKind::Send, data, to); }
   void recv(const Tensor& data, int from) { add(CallKind::Recv, data, from); }
@@ -37,6 +41,8 @@ class Rounds {
 
   /// `count` flat, page-aligned buffers, valid until the next call of this function.
   std::vector<Tensor> scratch(int count, std::int64_t elements, DType dtype);
+  /// What that takes of the byte buffer.
+  static std::size_t scratch_bytes(int count, std::size_t bytes_each);
 
   // For whoever runs the algorithm.
   std::vector<Operation> take_transfers() { return std::exchange(transfers_, {}); }
@@ -47,6 +53,7 @@ class Rounds {
 
   const Operation& call_;
   Tensor& scratch_;
+  std::size_t chunk_bytes_;
   std::string envelope_;
   std::vector<Operation> transfers_;
   std::coroutine_handle<> paused_;
@@ -54,5 +61,7 @@ class Rounds {
 
 /// Runs `rounds.call()`, any collective, by the algorithm that suits its size.
 Task run_collective(Rounds& rounds);
+/// Runs one with tensors, other than a broadcast, by its algorithm for many bytes.
+Task run_direct(Rounds& rounds);
 
 }  // namespace rankwise::detail

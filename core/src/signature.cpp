@@ -34,6 +34,14 @@ std::span<const std::int64_t> shared_rows(const Operation& call) {
   return call.kind == CallKind::AllGather ? call.recv_rows : call.send_rows;
 }
 
+const Operation& whole_of(const Operation& part) {
+  return part.part_of == nullptr ? part : whole_of(*part.part_of);
+}
+
+bool compares_pairs(const Operation& call) {
+  return call.kind == CallKind::AllToAll && !call.send_rows.empty();
+}
+
 Signature signature_of(const Operation& alltoall, std::int64_t pair_rows) {
   Signature signature = signature_of(alltoall);
   signature.rows = fmt::format("{} {}", pair_rows, pair_rows == 1 ? "row" : "rows");
@@ -41,10 +49,11 @@ Signature signature_of(const Operation& alltoall, std::int64_t pair_rows) {
 }
 
 Signature signature_of(const Operation& operation) {
-  if (const Operation* whole = operation.part_of) {
-    if (whole->kind != CallKind::AllToAll || whole->send_rows.empty()) return signature_of(*whole);
+  if (operation.part_of != nullptr) {
+    const Operation& whole = whole_of(operation);
+    if (!compares_pairs(whole)) return signature_of(whole);
     const bool sends = operation.kind == CallKind::Send;
-    return signature_of(*whole, (sends ? whole->send_rows : whole->recv_rows)[operation.peer]);
+    return signature_of(whole, (sends ? whole.send_rows : whole.recv_rows)[operation.peer]);
   }
 
   const Group& group = *operation.group;

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "rankwise/detail/posted.hpp"
+#include "rankwise/detail/thresholds.hpp"
 #include "rankwise/primitive.hpp"
 #include "rounds.hpp"
 
@@ -19,7 +20,9 @@ using detail::Task;
 /// One collective, from its first round to its last.
 struct Run {
   Run(Posted started, Tensor&& spare)
-      : posted(std::move(started)), scratch(std::move(spare)), rounds(*posted.call, scratch) {}
+      : posted(std::move(started)),
+        scratch(std::move(spare)),
+        rounds(*posted.call, scratch, detail::chunk_bytes(posted.call->group->size())) {}
 
   Posted posted;
   Tensor scratch;

@@ -4,7 +4,10 @@
 #include <cstring>
 
 #include "rankwise/detail/access.hpp"
+#include "rankwise/detail/cuda.hpp"
+#include "rankwise/detail/decorator.hpp"
 #include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/staging.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::sim {
@@ -21,6 +24,11 @@ void fill(const Tensor& tensor, Bits bits) {
 
 /// Floats get a signalling NaN. Arithmetic makes it quiet, so `x *= 2` shows as a write too.
 void poison(const Tensor& tensor, std::uint64_t flavor) {
+  if (detail::is_cuda(tensor.device())) {
+    const Tensor host = Tensor::zeros(tensor.shape(), tensor.dtype());
+    poison(host, flavor);
+    return tensor.copy_from(host);
+  }
   const auto payload = static_cast<std::uint16_t>(1 + flavor % 61);  // BFloat16 has 6 bits for it.
   switch (tensor.dtype()) {
     case DType::Bool:
@@ -38,25 +46,11 @@ void poison(const Tensor& tensor, std::uint64_t flavor) {
   }
 }
 
-/// The view of `copy` that `part` is of `whole`.
-Tensor same_part(const Tensor& part, const Tensor& whole, const Tensor& copy) {
-  const std::int64_t first =
-      (static_cast<std::byte*>(part.data()) - static_cast<std::byte*>(whole.data())) /
-      static_cast<std::int64_t>(size_of(part.dtype()));
-  return detail::flat(copy)
-      .slice(first, first + part.numel())
-      .reshape(part.shape())
-      .named(part.name());
-}
-
-/// A call in place stays one: there, one tensor lies within the other.
-std::vector<Operation> on_copies(std::vector<Operation> calls) {
+std::vector<Operation> on_host_copies(std::vector<Operation> calls) {
   for (Operation& call : calls) {
-    Tensor& larger = call.in.bytes() < call.out.bytes() ? call.out : call.in;
-    Tensor& smaller = &larger == &call.in ? call.out : call.in;
-    Tensor copy = larger.clone();
-    smaller = detail::overlap(smaller, larger) ? same_part(smaller, larger, copy) : smaller.clone();
-    larger = std::move(copy);
+    call = detail::relocated(std::move(call), [](const Tensor& tensor) {
+      return detail::is_cuda(tensor.device()) ? detail::on_host(tensor) : tensor.clone();
+    });
   }
   return calls;
 }
@@ -71,18 +65,18 @@ struct Flight {
   std::vector<detail::AccessIndex::Entry> entries;
 };
 
-class RaceGuard final : public CommunicationPrimitive {
+class RaceGuard final : public detail::Decorator {
  public:
   RaceGuard(std::unique_ptr<CommunicationPrimitive> rank, Originals& originals,
             std::uint64_t flavor)
-      : rank_(std::move(rank)), originals_(originals), flavor_(flavor) {}
+      : Decorator(std::move(rank)), originals_(originals), flavor_(flavor) {}
 
   void submit(std::shared_ptr<Request> request) override {
     if (!flights_.empty()) check_conflicts(*request);
-    if (request->blocking() || failure()) return rank_->submit(std::move(request));
+    if (request->blocking() || failure()) return inner().submit(std::move(request));
 
     Flight flight{.request = request,
-                  .copy = std::make_shared<Request>(on_copies(request->operations()), false),
+                  .copy = std::make_shared<Request>(on_host_copies(request->operations()), false),
                   .accesses = detail::accesses_of(request->operations())};
     for (const Access& access : flight.accesses) {
       if (access.writes) poison(access.tensor, flavor_);
@@ -92,14 +86,14 @@ class RaceGuard final : public CommunicationPrimitive {
       flight.entries.push_back(in_flight_.insert(access));
     }
     originals_.emplace(flight.copy.get(), request.get());
-    rank_->submit(flights_.emplace(request.get(), std::move(flight)).first->second.copy);
+    inner().submit(flights_.emplace(request.get(), std::move(flight)).first->second.copy);
   }
 
   void wait(const Request& request, std::chrono::nanoseconds deadline) override {
     const auto found = flights_.find(&request);
-    if (found == flights_.end()) return rank_->wait(request, deadline);
+    if (found == flights_.end()) return inner().wait(request, deadline);
     const Flight& flight = found->second;
-    rank_->wait(*flight.copy, deadline);
+    inner().wait(*flight.copy, deadline);
     land(flight);
     for (const auto& entry : flight.entries) in_flight_.erase(entry);
     originals_.erase(flight.copy.get());
@@ -109,45 +103,47 @@ class RaceGuard final : public CommunicationPrimitive {
   void poll(const Request& request, std::chrono::nanoseconds deadline) override {
     const auto found = flights_.find(&request);
     if (found == flights_.end()) return;
-    rank_->poll(*found->second.copy, deadline);
+    inner().poll(*found->second.copy, deadline);
     if (found->second.copy->finished()) wait(request, deadline);
   }
-
-  void abort(std::exception_ptr cause) override { rank_->abort(std::move(cause)); }
-  std::exception_ptr failure() const override { return rank_->failure(); }
-  void close() override { rank_->close(); }
-  std::chrono::nanoseconds now() const override { return rank_->now(); }
-  void elapse(std::chrono::nanoseconds duration) override { rank_->elapse(duration); }
 
  private:
   void check_conflicts(const Request& request) {
     for (const Access& next : detail::accesses_of(request.operations())) {
       if (const Operation* earlier = in_flight_.conflict(next)) {
-        return rank_->abort(std::make_exception_ptr(detail::overlap_error(*earlier, *next.call)));
+        return inner().abort(std::make_exception_ptr(detail::overlap_error(*earlier, *next.call)));
       }
     }
   }
 
   /// The outputs get the results; or, if the call failed, what they held before it.
   void land(const Flight& flight) {
-    std::exception_ptr error = flight.copy->error();
-    for (std::size_t i = 0; i < flight.accesses.size() && !failure(); ++i) {
-      const Access& access = flight.accesses[i];
-      if (detail::fingerprint(access.tensor) == flight.fingerprints[i]) continue;
-      rank_->abort(std::make_exception_ptr(detail::overwrite_error(*access.call, access.writes)));
+    const std::vector<Operation>& calls = flight.request->operations();
+    const bool abandoned = flight.request->abandoned();
+    std::exception_ptr error = abandoned ? failure() : flight.copy->error();
+    try {
+      if (const Access* access = failure() ? nullptr : overwritten(flight)) {
+        abort(std::make_exception_ptr(detail::overwrite_error(*access->call, access->writes)));
+        error = failure();
+      }
+      for (std::size_t i = 0; i < calls.size() && !abandoned; ++i) {
+        if (detail::writes(calls[i])) calls[i].out.copy_from(flight.copy->operations()[i].out);
+      }
+    } catch (const BackendError& refusal) {
+      abort(std::make_exception_ptr(detail::device_error(calls.front(), refusal.what())));
       error = failure();
     }
-    const bool abandoned = flight.request->abandoned();
-    const std::vector<Operation>& calls = flight.request->operations();
-    for (std::size_t i = 0; i < calls.size(); ++i) {
-      if (!abandoned && detail::writes(calls[i])) {
-        calls[i].out.copy_from(flight.copy->operations()[i].out);
-      }
-      flight.request->complete(abandoned ? failure() : error);
-    }
+    for (std::size_t i = 0; i < calls.size(); ++i) flight.request->complete(error);
   }
 
-  std::unique_ptr<CommunicationPrimitive> rank_;
+  static const Access* overwritten(const Flight& flight) {
+    for (std::size_t i = 0; i < flight.accesses.size(); ++i) {
+      const Access& access = flight.accesses[i];
+      if (detail::fingerprint(access.tensor) != flight.fingerprints[i]) return &access;
+    }
+    return nullptr;
+  }
+
   Originals& originals_;
   std::uint64_t flavor_;
   std::map<const Request*, Flight> flights_;

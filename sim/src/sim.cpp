@@ -5,6 +5,7 @@
 #include <set>
 
 #include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/staging.hpp"
 #include "rankwise/detail/unguarded_sim.hpp"
 #include "world.hpp"
 
@@ -137,8 +138,8 @@ Primitives connect(const Config& config) {
   // With one poison for all, early reads would pass a comparison between ranks. And a bool has no
   // spare value, so neighbours and seeds try both.
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    ranks[rank] =
-        with_race_guard(std::move(ranks[rank]), world->seat(rank).originals, config.seed + rank);
+    ranks[rank] = with_race_guard(detail::with_staging(std::move(ranks[rank]), Device::cpu()),
+                                  world->seat(rank).originals, config.seed + rank);
   }
   return ranks;
 }

@@ -11,7 +11,16 @@
 #include "rankwise/half.hpp"
 #include "visit.hpp"
 
+// A kernel holds a loop for every dtype, and would take minutes to compile if each were unrolled.
+#ifdef __CUDA_ARCH__
+#define RANKWISE_ROLLED _Pragma("unroll 1")
+#else
+#define RANKWISE_ROLLED
+#endif
+
 namespace rankwise::detail {
+
+constexpr std::size_t kMaxTreeDepth = 32;
 
 template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
@@ -116,5 +125,33 @@ struct BitwiseXor {
     return static_cast<W>(a ^ b);
   }
 };
+
+/// Whether Avg may be what this fold computes.
+template <class T, class Op>
+constexpr bool kAverages = std::is_floating_point_v<Wide<T>> && std::is_same_v<Op, Add>;
+
+/// Sums, products and bitwise ops do not see an integer's sign, so both signs share their code.
+template <class T>
+using Signless = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>,
+                                             std::type_identity<T>>::type;
+
+/// Calls `visitor(std::type_identity<T>{}, Op{})` for a pair that supports() accepts.
+template <class Visitor>
+RANKWISE_ELEMENT void visit_reduction(DType dtype, ReduceOp op, Visitor visitor) {
+  visit(dtype, [&]<class T>(std::type_identity<T> type) {
+    if (op == ReduceOp::Max) return visitor(type, Larger());
+    if (op == ReduceOp::Min) return visitor(type, Smaller());
+    const std::type_identity<Signless<T>> signless;
+    if constexpr (!std::is_same_v<T, BoolByte>) {
+      if (op == ReduceOp::Sum || op == ReduceOp::Avg) return visitor(signless, Add());
+      if (op == ReduceOp::Product) return visitor(signless, Multiply());
+    }
+    if constexpr (std::is_integral_v<Wide<T>>) {
+      if (op == ReduceOp::BitAnd || op == ReduceOp::And) return visitor(signless, BitwiseAnd());
+      if (op == ReduceOp::BitOr || op == ReduceOp::Or) return visitor(signless, BitwiseOr());
+      if (op == ReduceOp::BitXor) return visitor(signless, BitwiseXor());
+    }
+  });
+}
 
 }  // namespace rankwise::detail

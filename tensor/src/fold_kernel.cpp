@@ -7,7 +7,6 @@
 #include <array>
 
 #include "element.hpp"
-#include "visit.hpp"
 
 namespace rankwise::detail {
 namespace {
@@ -15,7 +14,6 @@ namespace {
 // The arrays are walked in blocks, whose partial results stay in the L1 cache. A block's inputs
 // are all read before its output is written, which lets the output be one of the inputs.
 constexpr std::size_t kBlockBytes = 1024;
-constexpr std::size_t kMaxTreeDepth = 32;
 
 template <class T, class Op>
 struct Fold {
@@ -41,7 +39,7 @@ struct Fold {
 
   RANKWISE_ELEMENT static void store(W* __restrict total, std::int64_t divisor, std::size_t count,
                                      T* __restrict out) {
-    if constexpr (std::is_floating_point_v<W> && std::is_same_v<Op, Add>) {
+    if constexpr (kAverages<T, Op>) {
       if (divisor != 1) {
         for (std::size_t i = 0; i < count; ++i) total[i] /= static_cast<W>(divisor);
       }
@@ -90,32 +88,14 @@ struct Fold {
   }
 };
 
-/// Sums, products and bitwise ops do not see an integer's sign, so both signs share a kernel.
-template <class T>
-using Signless = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>,
-                                             std::type_identity<T>>::type;
-
-template <class T>
-FoldKernel kernel_for(ReduceOp op, InstructionSet set) {
-  if (op == ReduceOp::Max) return Fold<T, Larger>::kernel(set);
-  if (op == ReduceOp::Min) return Fold<T, Smaller>::kernel(set);
-  using S = Signless<T>;
-  if constexpr (!std::is_same_v<T, BoolByte>) {
-    if (op == ReduceOp::Sum || op == ReduceOp::Avg) return Fold<S, Add>::kernel(set);
-    if (op == ReduceOp::Product) return Fold<S, Multiply>::kernel(set);
-  }
-  if constexpr (std::is_integral_v<Wide<T>>) {
-    if (op == ReduceOp::BitAnd || op == ReduceOp::And) return Fold<S, BitwiseAnd>::kernel(set);
-    if (op == ReduceOp::BitOr || op == ReduceOp::Or) return Fold<S, BitwiseOr>::kernel(set);
-    if (op == ReduceOp::BitXor) return Fold<S, BitwiseXor>::kernel(set);
-  }
-  return nullptr;
-}
-
 }  // namespace
 
 FoldKernel fold_kernel(DType dtype, ReduceOp op, InstructionSet set) {
-  return visit(dtype, [&]<class T>(std::type_identity<T>) { return kernel_for<T>(op, set); });
+  FoldKernel kernel = nullptr;
+  visit_reduction(dtype, op, [&]<class T, class Op>(std::type_identity<T>, Op) {
+    kernel = Fold<T, Op>::kernel(set);
+  });
+  return kernel;
 }
 
 std::span<const InstructionSet> instruction_sets() {

@@ -1,4 +1,4 @@
-// Looks at a host tensor's elements, for checks and their messages.
+// Looks at a tensor's elements, for checks and their messages.
 
 #include <fmt/format.h>
 
@@ -6,20 +6,27 @@
 #include <cmath>
 
 #include "element.hpp"
+#include "rankwise/detail/cuda.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "visit.hpp"
 
 namespace rankwise::detail {
 
+Tensor on_host(const Tensor& tensor) {
+  return is_cuda(tensor.device()) ? tensor.to(Device::cpu()) : tensor;
+}
+
 std::uint64_t fingerprint(const Tensor& tensor) {
   if (tensor.data() == nullptr || tensor.numel() == 0) return 0;
-  return std::hash<std::string_view>()({static_cast<const char*>(tensor.data()), tensor.bytes()});
+  const Tensor host = on_host(tensor);
+  return std::hash<std::string_view>()({static_cast<const char*>(host.data()), host.bytes()});
 }
 
 std::optional<std::int64_t> first_non_finite(const Tensor& tensor) {
   if (!is_float(tensor.dtype()) || tensor.data() == nullptr) return std::nullopt;
+  const Tensor host = on_host(tensor);
   const std::int64_t index = visit(tensor.dtype(), [&]<class T>(std::type_identity<T>) {
-    const T* values = static_cast<const T*>(tensor.data());
+    const T* values = static_cast<const T*>(host.data());
     return std::find_if(values, values + tensor.numel(),
                         [](T value) { return !std::isfinite(widen(value)); }) -
            values;
@@ -28,8 +35,9 @@ std::optional<std::int64_t> first_non_finite(const Tensor& tensor) {
 }
 
 std::string element_text(const Tensor& tensor, std::int64_t index) {
+  const Tensor element = on_host(flat(tensor).slice(index, index + 1));
   return visit(tensor.dtype(), [&]<class T>(std::type_identity<T>) {
-    const auto value = widen(static_cast<const T*>(tensor.data())[index]);
+    const auto value = widen(*static_cast<const T*>(element.data()));
     return std::isnan(value) ? std::string("NaN") : fmt::format("{}", value);
   });
 }

@@ -6,6 +6,8 @@
 #include <cstring>
 #include <ostream>
 
+#include "rankwise/detail/cuda.hpp"
+#include "rankwise/detail/memory.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise {
@@ -35,6 +37,26 @@ std::int64_t count_elements(const Shape& shape, DType dtype) {
   return count;
 }
 
+/// They are cleared on a stream of their own, so that any stream may use them at once.
+Tensor zeros_on_gpu(const Tensor& like, Device gpu) {
+  const Tensor bytes = detail::device_bytes(like.bytes(), gpu);
+  const Stream stream = Stream::create(gpu);
+  const StreamScope scope(stream);
+  detail::clear(bytes);
+  stream.synchronize();
+  return detail::view_as(bytes, like);
+}
+
+void copy_with_gpu(const Tensor& to, const Tensor& from) {
+  if (detail::overlap(to, from)) return copy_with_gpu(to, from.clone());
+  const bool to_gpu = detail::is_cuda(to.device());
+  const bool one_device = to.device() == from.device();
+  if (to_gpu && !one_device) Stream::current(from.device()).synchronize();
+  const Stream stream = Stream::current(to_gpu ? to.device() : from.device());
+  detail::cuda().copy(stream, to.data(), from.data(), to.bytes());
+  if (!one_device) stream.synchronize();
+}
+
 }  // namespace
 
 std::string to_string(Device device) {
@@ -54,9 +76,9 @@ std::string to_string(const Tensor& tensor) {
 }
 
 Tensor Tensor::zeros(Shape shape, DType dtype, Device device) {
-  detail::require_no_cuda(device);
   Tensor tensor = wrap(nullptr, std::move(shape), dtype, Device::meta());
   if (device == Device::meta()) return tensor;
+  if (detail::is_cuda(device)) return zeros_on_gpu(tensor, device);
 
   // Aligned by hand, because only calloc gets fresh pages without writing zeros to them again.
   std::size_t space = tensor.bytes() + kAlignment;
@@ -94,7 +116,8 @@ Tensor Tensor::wrap(void* memory, Shape shape, DType dtype, Device device,
 
 void* Tensor::host_data(DType as, bool writable) const {
   if (device_ != Device::cpu()) {
-    throw UsageError(fmt::format("{} has no elements on the host", to_string(*this)));
+    throw UsageError(fmt::format("{} has no elements on the host{}", to_string(*this),
+                                 detail::is_cuda(device_) ? "; use to(Device::cpu())" : ""));
   }
   if (as != dtype_) {
     throw UsageError(fmt::format("cannot read {} as {}", to_string(*this), to_string(as)));
@@ -170,15 +193,20 @@ void Tensor::copy_from(const Tensor& source) const {
   if (read_only_) throw refuse("it wraps const memory");
   if (device_ == Device::meta()) return;
   if (source.device_ == Device::meta()) throw refuse("a meta tensor has no data");
-  detail::require_no_cuda(device_);
-  detail::require_no_cuda(source.device_);
-  if (numel_ > 0 && data_ != source.data_) std::memmove(data_, source.data_, bytes());
+  if (numel_ == 0 || data_ == source.data_) return;
+  if (detail::is_cuda(device_) || detail::is_cuda(source.device_)) {
+    copy_with_gpu(*this, source);
+  } else {
+    std::memmove(data_, source.data_, bytes());
+  }
 }
 
-void detail::require_no_cuda(Device device) {
-  if (device.kind == Device::Kind::Cuda) {
-    throw BackendError(fmt::format("cannot use {}: this build of Rankwise has no CUDA support",
-                                   to_string(device)));
+void detail::clear(const Tensor& tensor) {
+  if (tensor.numel() == 0 || tensor.data() == nullptr) return;
+  if (is_cuda(tensor.device())) {
+    cuda().clear(Stream::current(tensor.device()), tensor.data(), tensor.bytes());
+  } else {
+    std::memset(tensor.data(), 0, tensor.bytes());
   }
 }
 

@@ -15,7 +15,7 @@ struct BoolByte {
 
 /// Calls `visitor(std::type_identity<T>{})` with the dtype's element type.
 template <class Visitor>
-decltype(auto) visit(DType dtype, Visitor&& visitor) {
+RANKWISE_ELEMENT decltype(auto) visit(DType dtype, Visitor&& visitor) {
   switch (dtype) {
     case DType::Bool:
       return visitor(std::type_identity<BoolByte>{});
@@ -42,7 +42,11 @@ decltype(auto) visit(DType dtype, Visitor&& visitor) {
     case DType::Float64:
       return visitor(std::type_identity<double>{});
   }
+#ifdef __CUDA_ARCH__
+  __builtin_unreachable();
+#else
   throw UsageError("not a DType: " + std::to_string(static_cast<int>(dtype)));
+#endif
 }
 
 }  // namespace rankwise::detail

@@ -161,7 +161,8 @@ TEST_CASE("the own slot of an allgather in place may be read and sent meanwhile"
 }
 
 TEST_CASE("work goes on after an i-call with nothing to push it") {
-  if (simulated()) return;  // There, ranks may synchronise only through Rankwise.
+  if (simulated(2) || !one_process())
+    return;  // There, ranks may synchronise only through Rankwise.
   std::atomic<bool> finished = false;
   run(world_of(2), [&](ProcessGroup& world) {
     const Tensor data = Tensor::full({kLarge}, 1);
@@ -201,7 +202,7 @@ TEST_CASE("run finishes a call whose handle outlives its rank") {
     if (world.rank() == 0) return world.send(Tensor::full({kLarge}, 5), 1);
     escaped = world.irecv(got, 0);
   });
-  CHECK(got.values<int>().back() == 5);
+  if (escaped.id() != 0 || one_process()) CHECK(got.values<int>().back() == 5);
   CHECK(escaped.test());
 }
 

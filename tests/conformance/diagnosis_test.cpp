@@ -11,7 +11,7 @@ namespace {
 /// On TCP each takes some seconds, so they run side by side.
 template <class E>
 void check_same_words(int size, const std::vector<RankMain>& programs) {
-  if (simulated()) return;
+  if (chosen_backend().starts_with("sim")) return;
   std::vector<std::future<void>> checks;
   checks.reserve(programs.size());
   for (const RankMain& program : programs) {
@@ -21,6 +21,7 @@ void check_same_words(int size, const std::vector<RankMain>& programs) {
       CHECK(error.text == expected.text);
       CHECK(error.ranks == expected.ranks);
     }));
+    if (!one_process()) checks.back().wait();
   }
 }
 
@@ -64,13 +65,14 @@ TEST_CASE("a deadlock is found while other ranks talk on") {
 
 TEST_CASE(
     "a slow rank is no error until the timeout, which names the missing and their last calls") {
-  Config config = world_of(4);
+  if (!one_process()) return;
+  World config = world_of(4);
   config.timeout = 3s;  // Past the first search for a deadlock.
   std::atomic<bool> timed_out = false;
   const Caught error = caught<TimeoutError>([&] {
     run(config, [&](ProcessGroup& world) {
       for (int step = 1; step < 5; ++step) world.allreduce(tensor({step}), ReduceOp::Sum, at(7));
-      if (world.rank() % 2 == 1) simulated() ? world.elapse(1min) : timed_out.wait(false);
+      if (world.rank() % 2 == 1) simulated(4) ? world.elapse(1min) : timed_out.wait(false);
       CHECK_THROWS_AS(world.allreduce(tensor({5}), ReduceOp::Sum, at(8)), TimeoutError);
       if (world.rank() == 0) timed_out = true;
       timed_out.notify_all();

@@ -10,17 +10,19 @@ namespace {
 /// What `run` throws. Every rank must see that same error, in its call or in the next.
 template <class E>
 Caught ending(int size, const RankMain& rank_main) {
-  std::vector<Caught> seen(size);
+  std::vector<std::optional<Caught>> seen(size);
   const Caught cause = caught<E>([&] {
     run(world_of(size), [&](ProcessGroup& world) {
       seen[world.rank()] = caught<E>([&] {
         rank_main(world);
         world.barrier();
       });
-      CHECK(caught<E>([&] { world.barrier(); }).text == seen[world.rank()].text);
+      CHECK(caught<E>([&] { world.barrier(); }).text == seen[world.rank()]->text);
     });
   });
-  for (const Caught& theirs : seen) CHECK(theirs.text == cause.text);
+  for (const std::optional<Caught>& theirs : seen) {
+    if (theirs || one_process()) CHECK(theirs.value().text == cause.text);
+  }
   return cause;
 }
 
@@ -97,7 +99,7 @@ TEST_CASE("row counts that differ only for other members") {
 TEST_CASE("a rank that only sends, or only calls a group of one, learns of a failure too") {
   for (const bool alone : {false, true}) {
     // There a group of one makes no transfer, so its loop never yields to the simulator.
-    if (alone && world_of(1).backend == "sim-transfers") continue;
+    if (alone && chosen_backend() == "sim-transfers") continue;
     const Caught error = ending<MismatchError>(3, [&](ProcessGroup& world) {
       const ProcessGroup solo = world.split(world.rank()).value();
       if (world.rank() == 1) world.send(tensor({1}), 2);
@@ -144,7 +146,7 @@ TEST_CASE("a failure spares calls that had finished, and a refused call keeps it
     const Tensor early = tensor({1.0F});
     CommHandle finished = world.iallreduce(early);
     world.elapse(1s);
-    world.barrier();
+    world.allreduce(tensor({1}));  // A barrier would not wait for a GPU.
     const Tensor late = Tensor::full({1 + world.rank()}, 7.0F);
     CHECK_THROWS_AS(world.iallreduce(late).wait(), MismatchError);
     CHECK(late.values<float>()[0] == 7);
@@ -187,6 +189,7 @@ struct Mine {
 };
 
 TEST_CASE("run rethrows a rank's own exception, and the others learn who failed") {
+  if (!one_process()) return;
   for (const int culprit : {0, 2}) {
     const auto rank_main = [&](ProcessGroup& world) {
       if (world.rank() == culprit) throw std::out_of_range("no batch \xff 7");
@@ -211,6 +214,7 @@ TEST_CASE("run rethrows a rank's own exception, and the others learn who failed"
 }
 
 TEST_CASE("a handle that an exception unwinds ends the world in place of waiting") {
+  if (!one_process()) return;
   const auto rank_main = [](ProcessGroup& world) {
     std::vector<int> memory(100'000);
     if (world.rank() == 0) {
@@ -224,14 +228,15 @@ TEST_CASE("a handle that an exception unwinds ends the world in place of waiting
 }
 
 TEST_CASE("a late rank is a timeout, for a caller that waits and for one that polls") {
+  if (!one_process()) return;
   for (const bool polls : {false, true}) {
-    Config config = world_of(2);
+    World config = world_of(2);
     config.timeout = 50ms;
     std::atomic<bool> timed_out = false;
     const Caught error = caught<TimeoutError>([&] {
       run(config, [&](ProcessGroup& world) {
         if (world.rank() == 1) {
-          simulated() ? world.elapse(1s) : timed_out.wait(false);
+          simulated(2) ? world.elapse(1s) : timed_out.wait(false);
           return world.barrier();
         }
         CommHandle handle = world.ibarrier();

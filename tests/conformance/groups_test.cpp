@@ -108,11 +108,13 @@ TEST_CASE("copies of a group number their calls together") {
 }
 
 TEST_CASE("worlds run side by side in one process") {
+  if (!one_process()) return;
   std::vector<std::jthread> worlds;
   for (int size = 1; size <= 4; ++size) {
     worlds.emplace_back([size] {
       run(world_of(size), [&](ProcessGroup& world) {
-        CHECK(world.device() == Device::cpu());
+        const bool on_gpus = chosen_backend().starts_with("nccl") && !simulated(size);
+        CHECK(world.device() == (on_gpus ? Device::cuda(world.rank()) : Device::cpu()));
         for (int i = 0; i < 20; ++i) CHECK(sum_over(world, i) == size * i);
       });
     });

@@ -167,6 +167,7 @@ TEST_CASE("every call takes an empty tensor with a null pointer") {
 }
 
 TEST_CASE("no rank leaves a barrier before all have entered") {
+  if (!one_process()) return;
   for (const int size : kWorldSizes) {
     std::atomic<int> entered = 0;
     run(world_of(size), [&](ProcessGroup& world) {

@@ -11,8 +11,8 @@ namespace {
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNotANumber = std::numeric_limits<float>::quiet_NaN();
 
-Config checking(int size) {
-  Config config = world_of(size);
+World checking(int size) {
+  World config = world_of(size);
   config.check_finite = true;
   return config;
 }
@@ -83,6 +83,7 @@ hint: look for a seed, an input or an update that differs by rank, or a missing 
 }
 
 TEST_CASE("all members get require_same's verdict, though the first to throw ends the world") {
+  if (!one_process()) return;
   std::vector<Caught> seen(8);
   CHECK_THROWS_AS(run(world_of(8),
                       [&](ProcessGroup& world) {

@@ -149,7 +149,8 @@ TEST_CASE("bitwise and logical ops never turn into sums") {
   check_allreduce<std::uint8_t>(ReduceOp::BitXor, {12, 10, 11}, 13);
   check_allreduce<std::int32_t>(ReduceOp::BitAnd, {2, 1}, 0);
   // 256 ranks would need 66,000 descriptors as TCP threads.
-  check_allreduce(ReduceOp::Or, std::vector<bool>(simulated() ? 256 : 16, true), true);
+  check_allreduce(ReduceOp::Or,
+                  std::vector<bool>(chosen_backend().starts_with("sim") ? 256 : 16, true), true);
 }
 
 TEST_CASE("Max and Min keep NaN from any rank, and order the zeros") {

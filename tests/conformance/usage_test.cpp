@@ -114,13 +114,14 @@ TEST_CASE("devices that the backend does not serve") {
     float memory = 0;
     CHECK_FAILS(UsageError, "cuda:0",
                 world.allreduce(Tensor::wrap(&memory, {1}, DType::Float32, Device::cuda(0))));
-    if (world_of(1).backend == "sim") return;
+    if (simulated(3) && chosen_backend() != "sim-transfers") return;
     CHECK_FAILS(UsageError, "on rank 1: meta tensors have no data",
                 world.allreduce(Tensor::zeros({1}, DType::Float32, Device::meta())));
   });
 }
 
 TEST_CASE("use after the end") {
+  if (!one_process()) return;
   std::optional<ProcessGroup> kept;
   run(world_of(2), [&](ProcessGroup& world) {
     if (world.rank() == 1) kept = world;

@@ -2,6 +2,9 @@
 // with 1; with 3 if the error is its own.
 //
 //   rank_program sum                 prints "rank R of N: SUM"
+//   rank_program device              prints "rank R is on DEVICE"
+//   rank_program gpus                prints "N GPUs, NCCL VERSION", if NCCL can make a world
+//   rank_program kill-late RANK      it is killed while streams wait for calls on its device
 //   rank_program throw RANK          that rank throws
 //   rank_program kill|exit|freeze RANK   that befalls the rank amid large transfers
 //   rank_program freeze-late RANK    it freezes when no call needs it any more
@@ -14,6 +17,8 @@
 #include <cstdlib>
 #include <rankwise/rankwise.hpp>
 #include <string>
+
+#include "rankwise/detail/nccl_library.hpp"
 
 using namespace rankwise;
 
@@ -40,13 +45,39 @@ void fail(const ProcessGroup& world, const std::vector<std::string>& arguments) 
   if (how == "freeze-late") std::raise(SIGSTOP);
 }
 
+void kill_late(const ProcessGroup& world, int victim) {
+  const Stream stream = Stream::current(world.device());
+  const Tensor data = Tensor::zeros({500'000}, DType::Float32, world.device());
+  world.allreduce(data);
+  for (int step = 0; step < 20; ++step) world.iallreduce(data).wait(stream);
+  if (world.rank() == victim) std::raise(SIGKILL);
+  stream.synchronize();
+  world.barrier();
+}
+
+void act(const ProcessGroup& world, const std::vector<std::string>& arguments) {
+  if (arguments.size() >= 2)
+    return arguments[0] == "kill-late" ? kill_late(world, std::stoi(arguments[1]))
+                                       : fail(world, arguments);
+  if (arguments != std::vector<std::string>{"device"}) return sum(world);
+  std::printf("rank %d is on %s\n", world.rank(), to_string(world.device()).c_str());
+}
+
+void print_gpus() {
+  run(Config{.backend = "nccl"}, [](ProcessGroup&) {
+    std::printf("%d GPUs, NCCL %s\n", cuda_device_count(),
+                nccl::version_text(nccl::library().version()).c_str());
+  });
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   try {
-    run([&](ProcessGroup& world) {
-      argc >= 3 ? fail(world, {argv + 1, argv + argc}) : sum(world);
-    });
+    const std::vector<std::string> arguments(argv + 1, argv + argc);
+    arguments == std::vector<std::string>{"gpus"}
+        ? print_gpus()
+        : run([&](ProcessGroup& world) { act(world, arguments); });
     return 0;
   } catch (const PeerError& error) {
     std::printf("PeerError: %s\n", error.what());

@@ -1,17 +1,25 @@
+// Besides doctest's options: --backend=NAME, and --real-gpus in place of the double.
+
 #define DOCTEST_CONFIG_IMPLEMENT
 #include <doctest/doctest.h>
 
 #include <span>
 #include <string_view>
 
+#include "double.hpp"
 #include "worlds.hpp"
 
 int main(int argc, char** argv) {
+  using namespace rankwise::test;
   constexpr std::string_view kFlag = "--backend=";
+  bool real_gpus = false;
   for (const std::string_view argument : std::span(argv, argc)) {
-    if (argument.starts_with(kFlag)) {
-      rankwise::test::choose_backend(std::string(argument.substr(kFlag.size())));
-    }
+    if (argument.starts_with(kFlag)) choose_backend(std::string(argument.substr(kFlag.size())));
+    if (argument == "--real-gpus") real_gpus = true;
   }
-  return doctest::Context(argc, argv).run();
+  if (!real_gpus) gpus::install();
+  join_launcher();
+  const int status = doctest::Context(argc, argv).run();
+  report_worlds();
+  return status;
 }

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "double.hpp"
 #include "reference.hpp"
 #include "worlds.hpp"
 

@@ -1,16 +1,24 @@
 #include "worlds.hpp"
 
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
 #include <rankwise/primitive.hpp>
 
+#include "rankwise/detail/launcher.hpp"
 #include "rankwise/detail/unguarded_sim.hpp"
 
 namespace rankwise::test {
 namespace {
 
-std::string& chosen_backend() {
-  static std::string name = "sim";
-  return name;
-}
+std::string chosen = "sim";
+
+/// All the launcher's processes, which start each world together.
+std::optional<Process> lobby;
+std::string lobby_address;
+
+std::atomic<int> worlds_run = 0;
+std::atomic<int> worlds_too_large = 0;
 
 Primitives connect_sim_transfers(const Config& config) {
   Primitives ranks = sim::connect_unguarded(config);
@@ -18,19 +26,69 @@ Primitives connect_sim_transfers(const Config& config) {
   return ranks;
 }
 
+bool fits(int size) {
+  if (lobby) return size <= lobby->world().size();
+  return !chosen.starts_with("nccl") || size <= cuda_device_count();
+}
+
 }  // namespace
 
 Config world_of(const std::string& backend, int size) {
   Config config;
   config.backends["sim-transfers"] = connect_sim_transfers;
-  config.backend = backend;
+  config.backend = backend == "nccl-copies" ? "nccl" : backend;
   config.world_size = size;
   config.timeout = std::chrono::minutes(2);
+  config.nccl.exact = true;
+  config.nccl.copy_allgather = config.nccl.copy_transfers = backend == "nccl-copies";
   return config;
 }
 
-Config world_of(int size) { return world_of(chosen_backend(), size); }
-void choose_backend(std::string name) { chosen_backend() = std::move(name); }
-bool simulated() { return chosen_backend().starts_with("sim"); }
+World world_of(int size) { return {world_of(chosen, size)}; }
+void choose_backend(std::string name) { chosen = std::move(name); }
+const std::string& chosen_backend() { return chosen; }
+
+World gpu_world(int size) {
+  World world = world_of(size);
+  world.device = "cuda";
+  return world;
+}
+
+bool simulated(int size) {
+  return chosen.starts_with("sim") || !fits(size) || (lobby && lobby->world().rank() >= size);
+}
+
+bool one_process() { return !lobby; }
+
+void run(const World& world, const RankMain& rank_main) {
+  Config config = world;
+  const int size = config.world_size.value_or(1);
+  ++(fits(size) ? worlds_run : worlds_too_large);
+  if (lobby) lobby->world().barrier();
+  if (simulated(size) && !chosen.starts_with("sim")) {
+    config.backend = "sim";
+  } else if (lobby) {
+    config.rank = lobby->world().rank();
+    config.tcp.address = lobby_address;
+  }
+  rankwise::run(config, rank_main);
+}
+
+void join_launcher() {
+  Config config;
+  if (!detail::resolve(config).rank) return;
+  config.timeout = std::chrono::minutes(5);
+  lobby_address = detail::resolve(config).tcp.address;
+  lobby.emplace(config);
+  unsetenv("RANK");
+}
+
+void report_worlds() {
+  const bool speaks = !lobby || lobby->world().rank() == 0;
+  lobby.reset();
+  if (!speaks || worlds_too_large == 0) return;
+  std::printf("%d worlds ran on %s; %d larger ones ran on the simulator\n", worlds_run.load(),
+              chosen.c_str(), worlds_too_large.load());
+}
 
 }  // namespace rankwise::test

@@ -8,15 +8,31 @@ namespace rankwise::test {
 
 inline constexpr std::array kWorldSizes{1, 2, 3, 5, 8};
 
-/// Besides the built-in backends, knows "sim-transfers": the collectives that core builds from
-/// transfers, over the simulator's strict send and recv.
+/// Besides the built-in backends, knows two. "sim-transfers" is the collectives that core builds
+/// from transfers, over the simulator's strict send and recv. "nccl-copies" is NCCL with peer
+/// copies. Both kinds of NCCL are exact.
 Config world_of(const std::string& backend, int size);
 
 /// A world of the backend that the command line chose with --backend=NAME.
-Config world_of(int size);
+struct World : Config {};
+World world_of(int size);
 void choose_backend(std::string name);
+const std::string& chosen_backend();
 
-/// The backend under test has a virtual clock.
-bool simulated();
+/// The same, with world.device() a GPU.
+World gpu_world(int size);
+
+/// Under a launcher, the first processes play one rank each. Those that are left over run the world
+/// on the simulator, and so does everyone if there are too few processes or GPUs for it.
+void run(const World& world, const RankMain& rank_main);
+
+/// A world of this size has a virtual clock here.
+bool simulated(int size);
+/// A test's ranks are threads, which see each other's variables.
+bool one_process();
+
+/// For main(), before and after the tests.
+void join_launcher();
+void report_worlds();
 
 }  // namespace rankwise::test

@@ -18,7 +18,8 @@ TEST_CASE("every key is read, and survives printing") {
             "faults": [{"kind": "flip_bit", "rank": 9, "at_call": 5, "bit": 30},
                        {"kind": "slow_link", "rank": 0, "peer": 1, "at_time": "1ms",
                         "duration": 3, "factor": 2.5}]},
-    "tcp": {"address": "[::1]:29500", "interface": "ib0"}, "nccl": {"exact": true, "check": false}
+    "tcp": {"address": "[::1]:29500", "interface": "ib0"}, 
+    "nccl": {"exact": true, "check": false, "copy_allgather": true, "copy_transfers": true}
   })");
   for (const Config& config :
        {first, Config::parse(first.to_json()), Config::parse(detail::brief_json(first))}) {
@@ -29,6 +30,7 @@ TEST_CASE("every key is read, and survives printing") {
     CHECK(config.seed == UINT64_MAX);
     CHECK(config.device == "cpu");
     CHECK((config.nccl.exact && !config.nccl.check));
+    CHECK((config.nccl.copy_allgather && config.nccl.copy_transfers));
     CHECK(config.sim.cluster.latency == 1500ns);
     CHECK(config.sim.cluster.bandwidth == 3.125e9);
     CHECK(config.tcp.interface == "ib0");
@@ -111,7 +113,6 @@ TEST_CASE("a config from code is checked too") {
   const auto nothing = [](ProcessGroup&) {};
   CHECK_FAILS(ConfigError, "\"world_size\" is 0", simulate(0, nothing));
   CHECK_FAILS(ConfigError, "\"backend\" is \"mpi\"", run(world_of("mpi", 2), nothing));
-  CHECK_FAILS(BackendError, "no CUDA support", run(world_of("nccl", 2), nothing));
 }
 
 TEST_CASE("outside backends are named in JSON once they are known") {

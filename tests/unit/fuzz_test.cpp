@@ -144,7 +144,7 @@ std::string status_message(int rank) {
   const Request request({send, {.group = send.group, .number = 1}}, false);
   detail::Ledger ledger;
   ledger.open(request);
-  ledger.await(request);
+  ledger.await(&request);
   return tcp::Json{{"status", tcp::encode_status({ledger.account(), {{1 - rank, {5, 5}}}})}}.dump();
 }
 

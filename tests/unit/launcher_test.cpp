@@ -168,6 +168,20 @@ TEST_CASE("an interface gives its address, or the error lists those that there a
               tcp::address_of_interface("eth1", debian_host()));
 }
 
+TEST_CASE("a process takes the GPU of its local rank") {
+  const auto gpu_under = [](const Variables& variables) {
+    return detail::place(resolved(R"({"backend": "nccl"})", variables), 1,
+                         environment_of(variables))
+        .device.index;
+  };
+  CHECK(gpu_under(torchrun({{"LOCAL_RANK", "0"}})) == 0);
+  CHECK(gpu_under(open_mpi({{"OMPI_COMM_WORLD_LOCAL_RANK", "0"}, {"LOCAL_RANK", "1"}})) == 0);
+  CHECK(gpu_under(mpich({{"MPI_LOCALRANKID", "0"}})) == 0);
+  CHECK(gpu_under(srun({{"SLURM_LOCALID", "0"}})) == 0);
+  CHECK(gpu_under(torchrun()) == 1);
+  CHECK_FAILS(ConfigError, "LOCAL_RANK is \"2\"", gpu_under(torchrun({{"LOCAL_RANK", "2"}})));
+}
+
 TEST_SUITE_END();
 
 }  // namespace

@@ -31,7 +31,8 @@ struct Job : HeldPort {
     result.timeout = timeout;
     result.backends["joined"] = [where = venue, through = network](const Config& world) {
       Primitives ranks;
-      ranks.push_back(tcp::make_rank(tcp::connect_process(world, where, through)));
+      ranks.push_back(
+          tcp::make_rank(tcp::make_control_plane(tcp::connect_process(world, where, through))));
       return ranks;
     };
     return result;

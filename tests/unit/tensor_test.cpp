@@ -60,7 +60,6 @@ TEST_CASE("bad arguments name their cause") {
   CHECK_FAILS(UsageError, "null", Tensor::wrap(nullptr, {1}, DType::Int8, Device::cpu()));
   CHECK_FAILS(UsageError, "not aligned",
               Tensor::wrap(static_cast<char*>(t.data()) + 1, {1}, DType::Int32, Device::cpu()));
-  CHECK_FAILS(BackendError, "no CUDA", t.to(Device::cuda(0)));
   CHECK_FAILS(UsageError, "use one of sum, avg", parse_reduce_op("Sum"));
   CHECK(parse_reduce_op("bitxor") == ReduceOp::BitXor);
   CHECK(to_string(t.named("a\n\"b")) == R"(float32[2, 3] "a\x0a\"b")");

@@ -3,17 +3,21 @@
 #include <array>
 #include <bit>
 
+#include "rankwise/detail/tensor_support.hpp"
+
 namespace rankwise::train {
 
-Accumulator::Accumulator(Tensor sum, int terms, bool tree_order)
+Accumulator::Accumulator(Tensor sum, DType term, int terms, bool tree_order)
     : sum_(std::move(sum)), terms_(terms), tree_order_(tree_order) {
+  if (term != sum_.dtype()) widened_ = Tensor::zeros(sum_.shape(), sum_.dtype(), sum_.device());
   for (std::int64_t size = 1; tree_order && size < terms; size *= 2) {
-    subtrees_.push_back(Tensor::zeros(sum_.shape(), sum_.dtype()));
+    subtrees_.push_back(Tensor::zeros(sum_.shape(), sum_.dtype(), sum_.device()));
   }
 }
 
 void Accumulator::add(const Tensor& term, int index) const {
-  Tensor right = term.to(sum_.dtype());
+  Tensor right = term;
+  if (term.dtype() != sum_.dtype()) detail::convert(term, right = widened_);
   if (!tree_order_) {
     return index == 0 ? sum_.copy_from(right) : fold(std::array{sum_, right}, sum_, ReduceOp::Sum);
   }

@@ -10,7 +10,7 @@ namespace rankwise::train {
 class Accumulator {
  public:
   /// `terms` tensors at a time will be summed into `sum`.
-  Accumulator(Tensor sum, int terms, bool tree_order);
+  Accumulator(Tensor sum, DType term, int terms, bool tree_order);
 
   /// Terms come in order, from 0. After the last, the sum is in its place.
   void add(const Tensor& term, int index) const;
@@ -18,6 +18,7 @@ class Accumulator {
 
  private:
   Tensor sum_;
+  Tensor widened_;  // For terms of 16 bits.
   int terms_;
   bool tree_order_;
   std::vector<Tensor> subtrees_;  // Entry k holds a sum of 2^k terms that waits for its sibling.

@@ -11,10 +11,11 @@ std::vector<Bucket> pack_buckets(const Parameters& parameters, std::size_t limit
   for (std::size_t left = parameters.size(); left > 0;) {
     Bucket& bucket = buckets.emplace_back();
     const DType dtype = detail::accumulator_of(parameters[left - 1].gradient.dtype());
+    const Device device = parameters[left - 1].gradient.device();
     std::int64_t count = 0;
     for (; left > 0; --left) {
       const Tensor& next = parameters[left - 1].gradient;
-      const bool fits = detail::accumulator_of(next.dtype()) == dtype &&
+      const bool fits = detail::accumulator_of(next.dtype()) == dtype && next.device() == device &&
                         (count + next.numel()) * size_of(dtype) <= limit;
       if (!fits && !bucket.parameters.empty()) break;
       bucket.parameters.push_back(left - 1);
@@ -22,7 +23,8 @@ std::vector<Bucket> pack_buckets(const Parameters& parameters, std::size_t limit
     }
 
     const std::string name = fmt::format("gradients from {}", parameters[left].name);
-    bucket.flat = Tensor::zeros({count}, dtype).named(name.substr(0, Tensor::kMaxNameBytes));
+    bucket.flat =
+        Tensor::zeros({count}, dtype, device).named(name.substr(0, Tensor::kMaxNameBytes));
     std::int64_t offset = 0;
     for (const std::size_t index : bucket.parameters) {
       const Tensor& gradient = parameters[index].gradient;

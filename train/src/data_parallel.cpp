@@ -10,8 +10,10 @@
 #include "buckets.hpp"
 #include "elementwise.hpp"
 #include "rankwise/batch.hpp"
+#include "rankwise/detail/host_only.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "trainable.hpp"
+#include "updates.hpp"
 
 namespace rankwise::train {
 namespace {
@@ -53,9 +55,10 @@ class DataParallel::State {
     for (std::size_t b = 0; b < buckets_.size(); ++b) {
       for (std::size_t i = 0; i < buckets_[b].views.size(); ++i) {
         const Parameter& parameter = parameters_[buckets_[b].parameters[i]];
-        gradients_.emplace(parameter.name, Gradient{parameter.gradient, b,
-                                                    Accumulator(buckets_[b].views[i], share_.count,
-                                                                options.tree_order)});
+        gradients_.emplace(parameter.name,
+                           Gradient{parameter.gradient, b,
+                                    Accumulator(buckets_[b].views[i], parameter.gradient.dtype(),
+                                                share_.count, options.tree_order)});
       }
     }
   }
@@ -70,19 +73,17 @@ class DataParallel::State {
     if (share_.count == 0) {
       // Adding -0 changes no bit of any sum, not even the sign of a zero.
       for (const Bucket& bucket : buckets_) {
-        for_each_element([](auto& x) { x = -0.0F; }, bucket.flat);
+        for_each_element(Fill{-0.0F}, bucket.flat);
       }
       start_ready_buckets();
     }
-    step.reductions.push_back(group_.iallreduce(samples_, ReduceOp::Sum, site));
-    for (CommHandle& reduction : step.reductions) reduction.wait();
-
-    for (const Bucket& bucket : buckets_) {
-      for_each_element([n = samples]<class T>(T& x) { x = n == 0 ? T() : x / static_cast<T>(n); },
-                       bucket.flat);
+    detail::host_only(group_).allreduce(samples_, ReduceOp::Sum, site);
+    for (std::size_t b = 0; b < buckets_.size(); ++b) {
+      step.reductions[b].wait(Stream::current(buckets_[b].flat.device()));
+      for_each_element(Mean{samples}, buckets_[b].flat);
     }
     for (const auto& [name, gradient] : gradients_) {
-      gradient.tensor.copy_from(gradient.accumulator.sum().to(gradient.tensor.dtype()));
+      detail::convert(gradient.accumulator.sum(), gradient.tensor);
     }
     return samples;
   }
@@ -125,8 +126,7 @@ class DataParallel::State {
 
   std::int64_t run_micro_batch(const Backward& backward) {
     for (auto& [name, gradient] : gradients_) {
-      std::fill_n(static_cast<std::byte*>(gradient.tensor.data()), gradient.tensor.bytes(),
-                  std::byte());
+      detail::clear(gradient.tensor);
       gradient.taken = false;
       ++step_->missing[gradient.bucket];
     }

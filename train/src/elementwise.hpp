@@ -1,22 +1,42 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
+#include <utility>
 
-#include "rankwise/tensor.hpp"
+#include "rankwise/detail/kernel.hpp"
 
 namespace rankwise::train {
 
-/// Calls `function` with the elements at each index of tensors that are all float32 or all float64.
+template <class Function, std::size_t kArrays>
+struct ElementwiseJob {
+  Function function;
+  std::array<void*, kArrays> arrays;
+  std::int64_t count;
+  bool doubles;
+
+  RANKWISE_ELEMENT void run(std::int64_t first, std::int64_t stride) const {
+    constexpr std::make_index_sequence<kArrays> kEach;
+    doubles ? loop<double>(first, stride, kEach) : loop<float>(first, stride, kEach);
+  }
+
+  template <class T, std::size_t... kArray>
+  RANKWISE_ELEMENT void loop(std::int64_t first, std::int64_t stride,
+                             std::index_sequence<kArray...>) const {
+    const ElementwiseJob job = *this;  // No store can change this copy, so the loop vectorises.
+    for (std::int64_t i = first; i < job.count; i += stride)
+      job.function(static_cast<T*>(job.arrays[kArray])[i]...);
+  }
+};
+
+/// Calls `function` with the elements at each index of tensors on one device, which are all float32
+/// or all float64. kernels.cu lists each use.
 template <class Function, class... More>
 void for_each_element(Function function, const Tensor& first, const More&... more) {
-  const auto loop = [&](auto head, auto... tail) {
-    for (std::size_t i = 0; i < head.size(); ++i) function(head[i], tail[i]...);
-  };
-  if (first.dtype() == DType::Float64) {
-    loop(first.values<double>(), more.template values<double>()...);
-  } else {
-    loop(first.values<float>(), more.template values<float>()...);
-  }
+  const ElementwiseJob<Function, 1 + sizeof...(More)> job{
+      function, {first.data(), more.data()...}, first.numel(), first.dtype() == DType::Float64};
+  detail::is_cuda(first.device()) ? detail::launch_job(job, first.device()) : job.run(0, 1);
 }
 
 }  // namespace rankwise::train

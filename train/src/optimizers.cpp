@@ -35,7 +35,8 @@ Parameters steppable(const Parameters& parameters) {
 std::vector<Tensor> zeros_like(const Parameters& parameters) {
   std::vector<Tensor> tensors;
   for (const Parameter& parameter : parameters) {
-    tensors.push_back(Tensor::zeros(parameter.value.shape(), parameter.value.dtype()));
+    const Tensor& value = parameter.value;
+    tensors.push_back(Tensor::zeros(value.shape(), value.dtype(), value.device()));
   }
   return tensors;
 }

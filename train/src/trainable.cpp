@@ -46,14 +46,13 @@ Parameters trainable(const Parameters& parameters) {
     const auto& [name, value, gradient] = parameter;
     if (!names.insert(name).second) refuse(parameter, "the name stands twice");
     if (is_frozen(parameter)) continue;
-    if (gradient.shape() != value.shape() || gradient.dtype() != value.dtype()) {
+    if (gradient.shape() != value.shape() || gradient.dtype() != value.dtype() ||
+        gradient.device() != value.device()) {
       refuse(parameter, fmt::format("its value is {}, but its gradient is {}", to_string(value),
                                     to_string(gradient)));
     }
     if (!detail::is_float(value.dtype())) refuse(parameter, "only floats have gradients");
-    if (value.device() != Device::cpu() || gradient.device() != Device::cpu()) {
-      refuse(parameter, "training needs host tensors");
-    }
+    if (value.device() == Device::meta()) refuse(parameter, "a meta tensor has no data to train");
     if (value.read_only() || gradient.read_only()) refuse(parameter, "it wraps const memory");
     result.push_back(parameter);
   }

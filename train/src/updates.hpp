@@ -1,8 +1,9 @@
 #pragma once
 
-// What one optimizer step does to one element, in code that nvcc compiles too.
+// What training does to one element, on the host and on a GPU.
 
 #include <cmath>
+#include <cstdint>
 
 #include "rankwise/half.hpp"
 
@@ -40,6 +41,25 @@ struct AdamWUpdate {
     square = T(beta2) * square + T(1 - beta2) * gradient * gradient;
     value = T(kept) * value -
             T(step_size) * mean / (std::sqrt(square) / T(root_correction) + T(epsilon));
+  }
+};
+
+struct Fill {
+  float value;
+
+  template <class T>
+  RANKWISE_ELEMENT void operator()(T& element) const {
+    element = value;
+  }
+};
+
+/// From a sum to a mean. That of no samples is zero.
+struct Mean {
+  std::int64_t samples;
+
+  template <class T>
+  RANKWISE_ELEMENT void operator()(T& sum) const {
+    sum = samples == 0 ? T() : sum / static_cast<T>(samples);
   }
 };
 

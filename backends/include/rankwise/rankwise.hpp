@@ -10,4 +10,5 @@
 #include "rankwise/process_group.hpp"  // IWYU pragma: export
 #include "rankwise/require_same.hpp"   // IWYU pragma: export
 #include "rankwise/run.hpp"            // IWYU pragma: export
+#include "rankwise/stream.hpp"         // IWYU pragma: export
 #include "rankwise/tensor.hpp"         // IWYU pragma: export

@@ -22,6 +22,31 @@ void run(const Config& config, const RankMain& rank_main);
 /// With Config::from_environment().
 void run(const RankMain& rank_main);
 
+/// Ranks that run in the background. Dropping it joins them, and prints any error that join() has
+/// not thrown on standard error.
+class [[nodiscard]] Launched {
+ public:
+  Launched(Launched&&) noexcept = default;
+  Launched& operator=(Launched&&) noexcept = default;
+
+  /// Ends as run() does, each time it is called.
+  void join();
+  /// True once a rank has ended in an error, or the world could not start. Others may still run.
+  bool failed() const;
+  /// True once join() would not block.
+  bool finished() const;
+
+ private:
+  friend Launched launch(const Config& config, RankMain rank_main);
+  struct State;
+  explicit Launched(std::shared_ptr<State> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<State> state_;
+};
+
+/// run() on other threads: it returns at once, and throws only for a bad argument or config.
+Launched launch(const Config& config, RankMain rank_main);
+
 namespace detail {
 /// Every rank on the simulator, whatever the config's backend and the launcher say.
 Config simulated(Config config);

@@ -36,16 +36,16 @@ std::vector<Mesh> connect_meshes(const Config& config) {
 
 }  // namespace
 
-Primitives connect(const Config& config) {
+std::vector<ControlPlane> connect_control(const Config& config) {
   rlimit descriptors{};
   getrlimit(RLIMIT_NOFILE, &descriptors);
   if (std::cmp_greater(descriptors_needed(config), descriptors.rlim_cur)) {
     throw BackendError(descriptor_shortage(config, descriptors.rlim_cur));
   }
   try {
-    Primitives ranks;
-    for (Mesh& mesh : connect_meshes(config)) ranks.push_back(make_rank(std::move(mesh)));
-    return ranks;
+    std::vector<ControlPlane> planes;
+    for (Mesh& mesh : connect_meshes(config)) planes.push_back(make_control_plane(std::move(mesh)));
+    return planes;
   } catch (const boost::system::system_error& error) {
     throw BackendError(error.code() == asio::error::no_descriptors
                            ? descriptor_shortage(config, descriptors.rlim_cur)
@@ -53,6 +53,12 @@ Primitives connect(const Config& config) {
   } catch (const std::system_error& error) {
     throw BackendError(fmt::format("cannot start a rank's background thread: {}", error.what()));
   }
+}
+
+Primitives connect(const Config& config) {
+  Primitives ranks;
+  for (ControlPlane& plane : connect_control(config)) ranks.push_back(make_rank(std::move(plane)));
+  return ranks;
 }
 
 }  // namespace rankwise::tcp

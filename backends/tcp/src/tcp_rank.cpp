@@ -9,6 +9,7 @@
 #include "connection.hpp"
 #include "driver.hpp"
 #include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/staging.hpp"
 
 namespace rankwise::tcp {
 namespace {
@@ -22,15 +23,13 @@ constexpr std::chrono::microseconds kSpin{500};
 constexpr std::size_t kMaxConnectionsToTry = 8;
 /// How often a busy rank turns to its other connections.
 constexpr std::chrono::milliseconds kLookInterval{1};
-/// How often a blocked rank tells rank 0, which then looks for a deadlock.
-constexpr std::chrono::seconds kReportInterval{2};
 
 /// How much of one peer's early data a rank buffers: 16 MiB for all of them, within bounds.
 std::uint64_t window_bytes(std::size_t peers) {
   return std::clamp<std::uint64_t>((16 << 20) / std::max<std::size_t>(peers, 1), 16 << 10, 4 << 20);
 }
 
-class TcpRank final : public CommunicationPrimitive {
+class TcpRank final : public CommunicationPrimitive, public Wires {
  public:
   TcpRank(Mesh mesh, std::shared_ptr<const detail::Ledger> ledger)
       : io_(std::move(mesh.io)),
@@ -99,6 +98,22 @@ class TcpRank final : public CommunicationPrimitive {
     });
     if (!halted_) control_->report_finished();
     block_until([&] { return control_->has_verdict(); });
+  }
+
+  void serve_until(const std::function<bool()>& done, std::chrono::nanoseconds deadline) override {
+    Driver::Turn turn(driver_);
+    block_until([&] { return done() || failed_; }, Clock::time_point(deadline));
+    if (unfinished_ > 0) turn.leave_work_behind();
+  }
+
+  void report_failure(std::exception_ptr cause) override {
+    asio::post(*io_, [this, cause] { halt(cause); });
+  }
+  void report_overdue(std::string call) override {
+    asio::post(*io_, [this, call = std::move(call)] { control_->report_overdue(call); });
+  }
+  void report_waiting() override {
+    asio::post(*io_, [this] { control_->report_waiting(); });
   }
 
  private:
@@ -243,10 +258,16 @@ class TcpRank final : public CommunicationPrimitive {
 
 }  // namespace
 
-std::unique_ptr<CommunicationPrimitive> make_rank(Mesh mesh) {
+ControlPlane make_control_plane(Mesh mesh) {
   auto ledger = std::make_shared<detail::Ledger>();
   auto transfers = std::make_unique<TcpRank>(std::move(mesh), ledger);
-  return detail::with_ledger(with_collectives(std::move(transfers)), std::move(ledger));
+  Wires* wires = transfers.get();
+  return {with_collectives(std::move(transfers)), wires, std::move(ledger)};
+}
+
+std::unique_ptr<CommunicationPrimitive> make_rank(ControlPlane plane) {
+  return detail::with_staging(detail::with_ledger(std::move(plane.calls), std::move(plane.ledger)),
+                              Device::cpu());
 }
 
 }  // namespace rankwise::tcp

@@ -3,11 +3,13 @@
 #include <memory>
 
 #include "mesh.hpp"
-#include "rankwise/primitive.hpp"
+#include "rankwise/detail/control_plane.hpp"
 
 namespace rankwise::tcp {
 
-/// Every call, over a connected mesh.
-std::unique_ptr<CommunicationPrimitive> make_rank(Mesh mesh);
+ControlPlane make_control_plane(Mesh mesh);
+
+/// A rank of the "tcp" backend, whose data takes those same connections.
+std::unique_ptr<CommunicationPrimitive> make_rank(ControlPlane plane);
 
 }  // namespace rankwise::tcp

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "rankwise/stream.hpp"
+
 namespace rankwise {
 
 namespace detail {
@@ -27,6 +29,14 @@ class CommHandle {
   void wait();
   /// True once the call has finished, which then counts as the wait.
   bool test();
+
+  /// Counts as the wait, for the work queued on `stream` from now on. The host blocks until the
+  /// call's partners have made it; and unless it is on NCCL, on CUDA tensors, until it has
+  /// finished. Its tensors then live as long as it runs, also without the handle. If it fails
+  /// later, the stream goes on with undefined outputs, and wait() and the next call throw.
+  void wait(const Stream& stream);
+  /// The same, for whatever waits for `event`, which is recorded on return.
+  void record(const Event& event);
 
  private:
   friend class detail::Rank;

@@ -47,10 +47,14 @@ struct Config {
     /// The network for data between hosts, as "eth0". Empty: the one that leads to rank 0.
     std::string interface;
   };
-  /// Read and checked, so that one file can serve every backend. This build has no NCCL backend.
   struct Nccl {
+    /// Float sums and products give the simulator's bits, not NCCL's.
     bool exact = false;
+    /// A collective is launched only once all members have made it, and agree on it.
     bool check = true;
+    /// Where ranks are threads, these move by copies between the GPUs, which take no SMs.
+    bool copy_allgather = false;
+    bool copy_transfers = false;
   };
 
   std::string backend;            ///< Empty: "tcp" under a launcher or with a rank, else "sim".

@@ -53,6 +53,8 @@ struct Operation {
   std::vector<std::int64_t> send_rows;
   std::vector<std::int64_t> recv_rows;
   CallSite site;
+  /// It has no tensors, or small ones on the host, and should not wait for any GPU's work.
+  bool host_only = false;
 
   /// From 1, among the group's collectives, or among its transfers from one sender to one receiver.
   std::uint64_t number = 0;
@@ -60,7 +62,7 @@ struct Operation {
   std::uint64_t batch_size = 0;
   /// Transfers meet first in, first out, for each (channel, sender, receiver).
   std::uint64_t channel = 0;
-  /// The collective that this transfer is a part of, if any.
+  /// The call that this one is a part of, if any.
   const Operation* part_of = nullptr;
   /// Its envelope, where all its transfers have the same.
   std::string_view shared_envelope;
@@ -68,6 +70,8 @@ struct Operation {
   std::shared_ptr<Group> joined;
 
   bool is_transfer() const { return kind == CallKind::Send || kind == CallKind::Recv; }
+  /// That of its tensors. Away from the root, a scatter has no `in` and a gather no `out`.
+  Device device() const { return (kind == CallKind::Scatter ? out : in).device(); }
 };
 
 }  // namespace rankwise

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "rankwise/operation.hpp"
+#include "rankwise/stream.hpp"
 
 namespace rankwise {
 
@@ -85,6 +86,13 @@ class CommunicationPrimitive {
 
   /// The rank is about to ask whether the request has finished. From `deadline` on, it will wait.
   virtual void poll(const Request& /*request*/, std::chrono::nanoseconds /*deadline*/) {}
+
+  /// Makes `stream` wait for the request, once it is sure to finish, and returns true; or returns
+  /// false, and the host waits. Either way wait() follows in the end.
+  virtual bool hand_over(const Request& /*request*/, const Stream& /*stream*/,
+                         std::chrono::nanoseconds /*deadline*/) {
+    return false;
+  }
 
   virtual std::chrono::nanoseconds now() const;
   virtual void elapse(std::chrono::nanoseconds /*duration*/) {}

@@ -14,9 +14,12 @@
 
 namespace rankwise {
 
+class ProcessGroup;
+
 namespace detail {
 class Member;
-}
+ProcessGroup host_only(const ProcessGroup& group);
+}  // namespace detail
 
 /// A count of rows (entries along dimension 0) for each member of a group.
 using Rows = std::vector<std::int64_t>;
@@ -25,7 +28,8 @@ using Rows = std::vector<std::int64_t>;
 ///
 /// All members make a group's collectives in the same order, and agree on op, root, dtype, shape
 /// and tensor name. Each `iname` starts `name` in the background; until the handle has been
-/// waited for, its inputs may only be read, and its outputs not even that.
+/// waited for, its inputs may only be read, and its outputs not even that. A call on CUDA tensors
+/// starts after the work so far of their GPU's current stream (see stream.hpp).
 class ProcessGroup {
   using Here = std::source_location;
 
@@ -39,6 +43,10 @@ class ProcessGroup {
   const std::string& name() const;
   /// Where this rank should allocate.
   Device device() const;
+
+  /// The same group, whose calls start after what `event` has recorded when they are made, in place
+  /// of the current stream's work: `group.after(event).iallreduce(data)`.
+  [[nodiscard]] ProcessGroup after(const Event& event) const;
 
   /// Every member's `data` becomes the fold of them all.
   void allreduce(const Tensor& data, ReduceOp op = ReduceOp::Sum,
@@ -132,6 +140,7 @@ class ProcessGroup {
 
  private:
   friend class Batch;
+  friend ProcessGroup detail::host_only(const ProcessGroup& group);
 
   std::shared_ptr<detail::Member> member_;
 };

@@ -38,6 +38,9 @@ std::ostream& operator<<(std::ostream& stream, Device device);
 
 /// A contiguous array. Copies and views share storage, so a slice can be an output; like a span, a
 /// const Tensor can be written through. A bad argument throws a UsageError.
+///
+/// Work within one GPU is queued on its current stream (see stream.hpp). A copy between two devices
+/// follows the work on the current streams of both, and is done on return. So are zeros.
 class Tensor {
  public:
   static constexpr std::size_t kMaxNameBytes = 1024;
@@ -90,9 +93,11 @@ class Tensor {
             static_cast<std::size_t>(numel_)};
   }
 
+  /// A copy of the elements, from the host or a GPU.
   template <class T>
   std::vector<T> to_vector() const {
-    const auto elements = values<const T>();
+    const Tensor host = device_.kind == Device::Kind::Cuda ? to(Device::cpu()) : *this;
+    const auto elements = host.values<const T>();
     return {elements.begin(), elements.end()};
   }
 

@@ -16,7 +16,8 @@ struct Access {
   bool writes;
 };
 
-/// Whether the call writes its `out` on this member.
+/// Whether the call reads its `in`, and whether it writes its `out`, on this member.
+bool reads(const Operation& call);
 bool writes(const Operation& call);
 
 /// Leaves out the tensors that have no memory.

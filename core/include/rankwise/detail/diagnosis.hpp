@@ -33,6 +33,9 @@ RaceError overlap_error(const Operation& call, const Operation& later);
 /// For the calls of two ranks that are threads, and use the same memory.
 RaceError sharing_error(const Operation& one, const Operation& other);
 
+/// For a call that CUDA or NCCL has failed on this rank, with their `reason`.
+BackendError device_error(const Operation& call, std::string_view reason);
+
 /// Whether `error` is a PeerError that blames this rank and no other. It is not null.
 bool is_failure_of(int rank, const std::exception_ptr& error);
 

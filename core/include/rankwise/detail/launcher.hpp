@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "rankwise/config.hpp"
+#include "rankwise/tensor.hpp"
 
 namespace rankwise::detail {
 
@@ -20,6 +21,19 @@ std::optional<std::string> process_environment(const std::string& name);
 /// The config with the launcher's word and the defaults filled in: `backend` and `world_size` are
 /// set, and `rank` is if this process plays one rank. Throws a ConfigError where they conflict.
 Config resolve(Config config, const Environment& environment = process_environment);
+
+/// Where a rank works.
+struct Placement {
+  Device device;  ///< What ProcessGroup::device() gives.
+  /// The GPU of its local rank, if the config asks for one. GPUs are dealt out in turn.
+  std::optional<Device> gpu;
+  /// The backend takes tensors from no other GPU.
+  bool bound = false;
+};
+
+/// For a resolved config. Throws a BackendError if it needs a GPU and there is none.
+Placement place(const Config& config, int rank,
+                const Environment& environment = process_environment);
 
 /// Names a file of `rankwise run`'s. Ranks append to it the rank that a PeerError blames, as an
 /// int.

@@ -32,7 +32,8 @@ struct Account {
 class Ledger {
  public:
   void open(const Request& request);
-  void await(const Request& request);
+  /// Null when the rank goes on, though the call stays open.
+  void await(const Request* request);
   void close(const Request& request);
   void finish();
 

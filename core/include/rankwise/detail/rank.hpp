@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "rankwise/config.hpp"
+#include "rankwise/detail/launcher.hpp"
 #include "rankwise/primitive.hpp"
 #include "rankwise/process_group.hpp"
 
@@ -23,6 +24,7 @@ struct Pending {
   std::optional<std::chrono::nanoseconds> deadline;
   std::uint64_t finished_calls = 0;
   std::exception_ptr error;
+  bool handed_over = false;  ///< A stream waits for it, so the host need not.
 };
 
 /// One rank's life in a world, shared by its groups and handles. It owns the backend, and keeps the
@@ -41,8 +43,14 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
   /// These leave the outcome in `pending`.
   void wait(Pending& pending);
+  void wait(Pending& pending, const Stream& stream);
   void poll(Pending& pending);
   void abandon(Pending& pending);
+
+  /// Streams with no work of their own, which turn the program's events into a place in a stream
+  /// before a call, and back after it.
+  Stream& entry_stream(Device device) { return stream_in(entry_streams_, device); }
+  const Stream& exit_stream(Device device) { return stream_in(exit_streams_, device); }
 
   /// An exception has ended this rank: ends the world with a PeerError that blames it.
   void fail(std::string_view reason);
@@ -56,11 +64,13 @@ class Rank : public std::enable_shared_from_this<Rank> {
   /// Throws a UsageError after the end.
   CommunicationPrimitive& primitive() const;
   bool simulated() const { return simulated_; }
-  Device device() const { return device_; }
+  const Placement& placement() const { return placement_; }
   std::uint64_t unused_group_id() const { return unused_group_id_; }
   void note_group(std::uint64_t id) { unused_group_id_ = id + 1; }
 
  private:
+  static Stream& stream_in(std::map<int, Stream>& streams, Device device);
+  void release_handed_over();
   Pending submit(std::vector<Operation> operations, bool blocking);
   bool conflicts_in_flight(const std::vector<Operation>& operations) const;
   void give_up(std::string_view reason);
@@ -72,10 +82,13 @@ class Rank : public std::enable_shared_from_this<Rank> {
   std::chrono::nanoseconds timeout_;
   bool check_finite_;
   bool simulated_;
-  Device device_ = Device::cpu();
+  Placement placement_;
+  std::map<int, Stream> entry_streams_;  // By GPU.
+  std::map<int, Stream> exit_streams_;
   std::uint64_t unused_group_id_ = 1;
   std::uint64_t handles_ = 0;
   std::map<std::uint64_t, std::shared_ptr<Pending>> unwaited_;
+  std::map<std::uint64_t, std::shared_ptr<Pending>> handed_over_;
   std::uint64_t finished_calls_ = 0;
   bool gave_up_ = false;
   std::exception_ptr failure_;  // Kept from the primitive at the end.

@@ -38,7 +38,12 @@ struct Signature {
 std::span<const std::int64_t> shared_rows(const Operation& call);
 constexpr std::size_t kRowsShown = 16;
 
-/// A transfer that is part of a collective has that collective's signature.
+/// The call that the program made.
+const Operation& whole_of(const Operation& part);
+/// In an uneven alltoall, each pair compares its own count.
+bool compares_pairs(const Operation& call);
+
+/// A part of a call has that call's signature.
 Signature signature_of(const Operation& operation);
 
 /// The signature that one pair of members compares in an uneven alltoall.

@@ -21,9 +21,6 @@ DType accumulator_of(DType dtype);
 /// For a pair that supports() refuses: names it, and the ops that the dtype has.
 std::string why_unsupported(ReduceOp op, DType dtype);
 
-/// Throws unless the tensor is on the host or the meta device.
-void require_no_cuda(Device device);
-
 bool overlap(const Tensor& a, const Tensor& b);
 /// They overlap, and wholly.
 bool same_memory(const Tensor& a, const Tensor& b);
@@ -31,7 +28,16 @@ bool same_memory(const Tensor& a, const Tensor& b);
 /// A 1-D view of all elements.
 Tensor flat(const Tensor& tensor);
 
-/// A hash of the bytes. These three read the memory of a host tensor; a meta tensor has none.
+/// The tensor itself, unless it is on a GPU: then a copy, made after the current stream's work.
+Tensor on_host(const Tensor& tensor);
+
+/// Sets all bytes to zero.
+void clear(const Tensor& tensor);
+
+/// Tensor::to(DType) into a tensor of the same shape and device.
+void convert(const Tensor& in, const Tensor& out);
+
+/// A hash of the bytes. These three read them by on_host(); a meta tensor has none.
 std::uint64_t fingerprint(const Tensor& tensor);
 /// The flat index of the first NaN or infinity.
 std::optional<std::int64_t> first_non_finite(const Tensor& tensor);
@@ -49,5 +55,8 @@ std::span<const InstructionSet> instruction_sets();
 /// fold() without its checks, where the inputs may be partial results: Avg divides by `terms`.
 void fold_unchecked(std::span<const Tensor> inputs, const Tensor& out, ReduceOp op,
                     std::int64_t terms, InstructionSet set = instruction_sets().back());
+
+/// Spares the GPU's first fold the wait for a DriverTurn.
+void load_fold_kernel(Device gpu);
 
 }  // namespace rankwise::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+
+#include "order.hpp"
+#include "rankwise/config.hpp"
+#include "rankwise/detail/control_plane.hpp"
+
+namespace rankwise::nccl {
+
+struct Parts {
+  int rank;
+  Device gpu;
+  tcp::ControlPlane control;
+  std::shared_ptr<LaunchQueue> queue;
+  std::shared_ptr<Order> order;
+};
+
+/// Every call, on the rank's GPU and on the host.
+std::unique_ptr<CommunicationPrimitive> make_rank(const Config& config, Parts parts);
+
+}  // namespace rankwise::nccl

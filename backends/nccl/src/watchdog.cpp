@@ -1,0 +1,91 @@
+#include "watchdog.hpp"
+
+#include <fmt/format.h>
+
+#include <cstdio>
+#include <future>
+
+#include "rankwise/detail/memory.hpp"
+#include "spin.hpp"
+
+namespace rankwise::nccl {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// When a peer dies, NCCL may notice before the control connections do, which can say more.
+constexpr Clock::duration kHeadStart = 200ms;
+/// An aborted kernel may let its partners' end, with undefined data. In this time they all learn
+/// that the world has failed, and the launcher leaves NCCL unless it is blocked there.
+constexpr Clock::duration kGrace = 250ms;
+constexpr Clock::duration kNoticeAfter = 10s;
+
+std::string text_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& known) {
+    return known.what();
+  }
+}
+
+}  // namespace
+
+void Watchdog::end() {
+  if (!thread_.joinable()) return;
+  {
+    const std::scoped_lock lock(mutex_);
+    ending_ = true;
+  }
+  called_.notify_one();
+  thread_.join();
+}
+
+bool Watchdog::sleep(Clock::duration time) {
+  std::unique_lock lock(mutex_);
+  return !called_.wait_for(lock, time, [&] { return ending_; });
+}
+
+void Watchdog::watch() {
+  while (sleep(kLookInterval) && !ward_.control.calls->failure()) {
+    if (!reported_) look();
+  }
+  ward_.stop = true;
+  const std::future<void> cleared = std::async([this] { clear_gpu(); });
+  const std::exception_ptr cause = ward_.control.calls->failure();
+  if (cause && cleared.wait_for(kNoticeAfter) == std::future_status::timeout) {
+    std::fputs(fmt::format("rankwise: rank {} cannot end while its GPU is busy; look for a kernel "
+                           "of the program's that never finishes. The world has failed:\n{}\n",
+                           ward_.rank, text_of(cause))
+                   .c_str(),
+               stderr);
+  }
+  cleared.wait();
+}
+
+void Watchdog::look() {
+  const Clock::time_point now = Clock::now();
+  if (const auto reason = ward_.communicators.error()) ward_.progress.fail(ward_.rank, *reason);
+  if (const std::exception_ptr error = ward_.progress.error()) {
+    failing_since_ = failing_since_.value_or(now);
+    reported_ = now - *failing_since_ >= kHeadStart;
+    if (reported_) ward_.control.wires->report_failure(error);
+  } else if (const auto call = ward_.progress.unfinished_since(now - ward_.timeout - kGrace)) {
+    reported_ = true;
+    ward_.control.wires->report_overdue(*call);
+  }
+}
+
+// After a clean end nothing runs anywhere, and an abort frees what a destroy would without waiting
+// for any peer.
+void Watchdog::clear_gpu() {
+  if (ward_.progress.unfinished_since(Clock::time_point::max())) {
+    std::this_thread::sleep_for(kGrace);
+    ward_.communicators.abort();
+  } else {
+    const detail::DriverTurn turn;
+    ward_.communicators.abort();
+  }
+  ward_.launcher.drain();
+}
+
+}  // namespace rankwise::nccl

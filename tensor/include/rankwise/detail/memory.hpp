@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+
+#include "rankwise/tensor.hpp"
+
+namespace rankwise::detail {
+
+/// UInt8 tensors whose contents are undefined: on a GPU, and on the host for copies to and from it.
+Tensor device_bytes(std::size_t count, Device gpu);
+Tensor pinned_bytes(std::size_t count, Device gpu);
+
+/// The front of such a tensor, with the shape, dtype and name of `like`.
+Tensor view_as(const Tensor& bytes, const Tensor& like);
+
+/// Freeing memory, pinning it and loading a kernel can wait for the GPU's running kernels, while
+/// they hold a lock that every thread of the process needs for a launch. If a running kernel awaits
+/// its partner's launch by another thread, that never ends. So such steps and such launches take
+/// turns. The turn is process-wide, as the driver's lock is.
+class DriverTurn {
+ public:
+  /// Waits until all who have the turn are of this party. Those who allocate are one party.
+  explicit DriverTurn(const void* party = nullptr);
+  DriverTurn(const DriverTurn&) = delete;
+  DriverTurn& operator=(const DriverTurn&) = delete;
+  ~DriverTurn();
+};
+
+}  // namespace rankwise::detail

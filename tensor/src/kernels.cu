@@ -1,0 +1,10 @@
+#include "convert_job.hpp"
+#include "fold_job.hpp"
+#include "rankwise/detail/kernel.hpp"
+
+namespace rankwise::detail {
+
+template const void* kernel_of<ConvertJob>();
+template const void* kernel_of<FoldJob>();
+
+}  // namespace rankwise::detail

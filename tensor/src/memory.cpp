@@ -1,0 +1,75 @@
+#include "rankwise/detail/memory.hpp"
+
+#include <fmt/format.h>
+
+#include <condition_variable>
+#include <mutex>
+
+#include "rankwise/detail/cuda.hpp"
+#include "release.hpp"
+
+namespace rankwise::detail {
+namespace {
+
+struct Turns {
+  std::mutex mutex;
+  std::condition_variable vacated;
+  const void* party = nullptr;
+  int holders = 0;
+};
+
+Turns& turns() {
+  static auto* const all = new Turns;  // Static tensors are freed after any static of ours.
+  return *all;
+}
+
+Tensor bytes_by(void* (Cuda::*allocate)(int, std::size_t), void (Cuda::*free)(int, void*),
+                std::size_t count, Device gpu, Device place) {
+  require_gpu(gpu);
+  if (count == 0) return Tensor::wrap(nullptr, {0}, DType::UInt8, place);
+  void* memory = nullptr;
+  try {
+    const DriverTurn turn;
+    memory = (cuda().*allocate)(gpu.index, count);
+  } catch (const BackendError& error) {
+    throw BackendError(
+        fmt::format("cannot allocate {} bytes for {}: {}", count, to_string(gpu), error.what()));
+  }
+  const std::shared_ptr<void> owner(memory, [free, gpu](void* held) {
+    const DriverTurn turn;
+    release_quietly([&] { (cuda().*free)(gpu.index, held); });
+  });
+  return Tensor::wrap(memory, {count}, DType::UInt8, place, owner);
+}
+
+}  // namespace
+
+Tensor device_bytes(std::size_t count, Device gpu) {
+  return bytes_by(&Cuda::allocate, &Cuda::free, count, gpu, gpu);
+}
+
+Tensor pinned_bytes(std::size_t count, Device gpu) {
+  return bytes_by(&Cuda::allocate_pinned, &Cuda::free_pinned, count, gpu, Device::cpu());
+}
+
+Tensor view_as(const Tensor& bytes, const Tensor& like) {
+  return Tensor::wrap(bytes.data(), like.shape(), like.dtype(), bytes.device(),
+                      std::make_shared<Tensor>(bytes))
+      .named(like.name());
+}
+
+DriverTurn::DriverTurn(const void* party) {
+  Turns& all = turns();
+  std::unique_lock lock(all.mutex);
+  all.vacated.wait(lock, [&] { return all.holders == 0 || all.party == party; });
+  all.party = party;
+  ++all.holders;
+}
+
+DriverTurn::~DriverTurn() {
+  Turns& all = turns();
+  const std::scoped_lock lock(all.mutex);
+  if (--all.holders == 0) all.vacated.notify_all();
+}
+
+}  // namespace rankwise::detail

@@ -1,0 +1,111 @@
+// Tensors and kernels on one GPU, against the host's.
+
+#include <dlpack/dlpack.h>
+
+#include <rankwise/dlpack.hpp>
+
+#include "testing.hpp"
+
+namespace rankwise::test {
+namespace {
+
+const Device kGpu = Device::cuda(0);
+
+TEST_SUITE_BEGIN("kernels");
+
+TEST_CASE("a GPU's tensors start as zeros, and are viewed, wrapped, copied and lent") {
+  const Tensor data = Tensor::zeros({3, 2}, DType::Int32, kGpu).named("w");
+  CHECK(data.to_vector<int>() == std::vector(6, 0));
+  data.slice(1, 3).copy_from(tensor({1, 2, 3, 4}).reshape({2, 2}));
+  const Tensor copy = data.clone();
+  data.slice(0, 2).copy_from(data.slice(1, 3));  // They overlap.
+  CHECK(Tensor::wrap(data.data(), {6}, DType::Int32, kGpu).to_vector<int>() ==
+        std::vector{1, 2, 3, 4, 3, 4});
+  CHECK(to_string(copy) == "int32[3, 2] \"w\" on cuda:0");
+  CHECK(data.to(kGpu).data() == data.data());
+  CHECK(Tensor::zeros({0, 4}, DType::Bool, kGpu).to(Device::cpu()).shape() == Shape{0, 4});
+
+  const Device last = Device::cuda(cuda_device_count() - 1);
+  DLManagedTensor* lent = to_dlpack(copy.to(last));
+  CHECK(lent->dl_tensor.device.device_type == kDLCUDA);
+  const Tensor back = from_dlpack(lent);
+  CHECK(back.device() == last);
+  CHECK(back.to_vector<int>() == std::vector{0, 0, 1, 2, 3, 4});
+}
+
+TEST_CASE("mistakes with a GPU's tensors, streams and events") {
+  const Tensor data = Tensor::zeros({2}, DType::Float32, kGpu);
+  CHECK_FAILS(UsageError, "use to(Device::cpu())", data.values<float>());
+  CHECK_FAILS(UsageError, "but out is float32[2] on cuda:0",
+              fold(std::array{Tensor::zeros({2})}, data, ReduceOp::Sum));
+  for (const int index : {-1, cuda_device_count()}) {
+    const Device absent = Device::cuda(index);
+    CHECK_FAILS(BackendError, "this process sees", Tensor::zeros({1}, DType::Bool, absent));
+    CHECK_FAILS(BackendError, "cannot use " + to_string(absent), Stream::create(absent));
+  }
+  CHECK_FAILS(UsageError, "cannot record a stream on cpu", Event::create(kGpu).record(Stream()));
+  CHECK_FAILS(UsageError, "a null pointer", Event::wrap(nullptr, kGpu));
+  CHECK_FAILS(UsageError, "cannot be on cpu", Stream::wrap(nullptr, Device::cpu()));
+}
+
+TEST_CASE("scopes nest, and borrowed streams and events are the same ones") {
+  const Stream stream = Stream::create(kGpu);
+  const Event event = Event::create(kGpu);
+  CHECK(event.done());
+  {
+    const StreamScope outer(Stream::wrap(stream.native(), kGpu));
+    const StreamScope inner{Stream()};
+    CHECK(Stream::current(kGpu).native() == stream.native());
+    Event::wrap(event.native(), kGpu).record(Stream::current(kGpu));
+  }
+  CHECK(Stream::current(kGpu).native() == nullptr);
+  stream.synchronize();
+  CHECK(event.done());
+}
+
+TEST_CASE("the fold kernel gives the serial result for each op and dtype") {
+  for (const int count : {1, 2, 7}) {
+    for (const ReduceOp op : all_ops()) {
+      for (const DType dtype : all_dtypes()) {
+        if (!is_defined(op, dtype)) continue;
+        const std::vector<Tensor> inputs = samples(count, dtype, {300});
+        const std::vector<Tensor> rows =
+            concatenated(inputs).reshape({count, 300}).to(kGpu).unbind();
+        fold(rows, rows.back(), op);
+        CHECK_MESSAGE(same_bits(rows.back().to(Device::cpu()), serial_fold(inputs, op)), op, " of ",
+                      dtype);
+      }
+    }
+  }
+}
+
+TEST_CASE("the fold kernel takes more scattered inputs, and more elements, than one launch lists") {
+  for (const auto& [count, elements] : {std::pair{150, 9}, std::pair{2, 1'100'000}}) {
+    std::vector<Tensor> inputs = samples(count, DType::BFloat16, {elements});
+    std::vector<Tensor> rows = concatenated(inputs).reshape({count, elements}).to(kGpu).unbind();
+    for (int i = 0; i + 3 < count; i += 4) {
+      std::swap(inputs[i + 1], inputs[i + 2]), std::swap(inputs[i + 1], inputs[i + 3]);
+      std::swap(rows[i + 1], rows[i + 2]), std::swap(rows[i + 1], rows[i + 3]);
+    }
+    const Tensor out = Tensor::zeros({elements}, DType::BFloat16, kGpu);
+    fold(rows, out, ReduceOp::Avg);
+    CHECK(same_bits(out.to(Device::cpu()), serial_fold(inputs, ReduceOp::Avg)));
+  }
+}
+
+TEST_CASE("a GPU converts between all dtypes as the host does") {
+  for (const DType from : all_dtypes()) {
+    const Tensor host = sample(from, {300}, 1);
+    fold(std::array{host}, host, ReduceOp::Max);  // The bits of other NaNs are the processor's.
+    for (const DType to : all_dtypes()) {
+      const Tensor converted = host.to(kGpu).to(to);
+      fold(std::array{converted}, converted, ReduceOp::Max);
+      CHECK_MESSAGE(same_bits(converted.to(Device::cpu()), host.to(to)), from, " to ", to);
+    }
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace rankwise::test

@@ -1,0 +1,77 @@
+// Many calls in flight, which different ranks make in different orders.
+
+#include <numeric>
+#include <random>
+
+#include "player.hpp"
+
+namespace rankwise::test {
+namespace {
+
+TEST_CASE("all pairs exchange at once, each rank in an order of its own, amid collectives") {
+  for (const int size : {2, 4, 6}) {
+    run(world_of(size), [&](ProcessGroup& world) {
+      const int r = world.rank();
+      const ProcessGroup half = world.split(r % 2).value();
+      std::mt19937 random(r);
+      for (int round = 0; round < 5; ++round) {
+        const Tensor got = Tensor::full({size}, 100 * round + r);
+        const Tensor sums = Tensor::full({2}, 1);
+        std::vector<int> moves(2 * size);
+        std::iota(moves.begin(), moves.end(), 0);
+        std::ranges::shuffle(moves, random);
+        std::vector<CommHandle> handles;
+        int collectives = 0;
+        for (const int move : moves) {
+          if (const int peer = move / 2; peer != r) {
+            handles.push_back(move % 2 == 0 ? world.isend(tensor({100 * round + r}), peer)
+                                            : world.irecv(got.slice(peer, peer + 1), peer));
+          } else {
+            const Tensor sum = sums.slice(collectives, collectives + 1);
+            handles.push_back((collectives++ == 0 ? world : half).iallreduce(sum));
+          }
+        }
+        for (CommHandle& handle : handles) handle.wait();
+        std::vector<int> expected(size);
+        std::iota(expected.begin(), expected.end(), 100 * round);
+        CHECK(got.to_vector<int>() == expected);
+        CHECK(sums.to_vector<int>() == std::vector{size, size / 2});
+      }
+    });
+  }
+}
+
+TEST_CASE("random programs give the simulator's bits") {
+  for (int seed = 0; seed < 9; ++seed) {
+    const int size = 2 + seed % 3;
+    Program program(30);
+    std::ranges::generate(program, std::mt19937(seed));
+    const auto play = [&](ProcessGroup& world) { return Player(world).play(program); };
+    const std::vector<std::vector<Tensor>> expected = simulate(size, play);
+    World config = world_of(size);
+    config.nccl.check = seed % 2 == 0 || !one_process();
+    run(config, [&](ProcessGroup& world) {
+      CHECK_MESSAGE(std::ranges::equal(play(world), expected[world.rank()], same_bits), seed);
+    });
+  }
+}
+
+TEST_CASE("unchecked collectives keep their order across groups, new ones too") {
+  World config = world_of(4);
+  config.nccl.check = false;
+  run(config, [](ProcessGroup& world) {
+    const int r = world.rank();
+    const std::array groups{world.split(r / 2).value(), world, world.split(r % 2).value()};
+    const Tensor sums = Tensor::full({9}, 1);
+    std::vector<CommHandle> handles;
+    for (int i = 0; i < 9; ++i) {
+      handles.push_back(groups[i % 3].iallreduce(sums.slice(i, i + 1)));
+      if (i == 4) world.barrier();
+    }
+    handles.clear();
+    CHECK(sums.to_vector<int>() == std::vector{2, 4, 2, 2, 4, 2, 2, 4, 2});
+  });
+}
+
+}  // namespace
+}  // namespace rankwise::test

@@ -1,0 +1,202 @@
+#include <cstring>
+
+#include "machine.hpp"
+#include "rankwise/detail/cuda.hpp"
+
+namespace rankwise::test::gpus {
+namespace {
+
+thread_local int thread_gpu = 0;
+
+class CudaDouble final : public detail::Cuda {
+ public:
+  int device_count() override {
+    const Machine::Lock state = machine_.lock();
+    if (machine_.gpus == 0) throw BackendError("there is no GPU: the double has none");
+    return machine_.gpus;
+  }
+
+  std::string uuid(int device) override { return "double " + std::to_string(device); }
+  void set_device(int device) override { thread_gpu = device; }
+  void enable_peer_access(int device, int peer) override {
+    require(device != peer, "a GPU is not its own peer");
+  }
+
+  bool reaches(int device, const void* memory) override {
+    const Machine::Lock state = machine_.lock();
+    return machine_.owner(memory) == device;
+  }
+
+  void* allocate(int device, std::size_t bytes) override {
+    const Machine::Call call = machine_.call(device, "allocate");
+    ++machine_.counts.allocations, ++machine_.counts.live_memory;
+    return machine_.allocate(device, bytes);
+  }
+
+  void free(int device, void* memory) override {
+    Machine::Call call = machine_.call(device, "free");
+    machine_.await_idle(call, device);
+    --machine_.counts.live_memory;
+    machine_.free(device, memory);
+  }
+
+  void* allocate_pinned(int device, std::size_t bytes) override {
+    Machine::Call call = machine_.call(device, "allocate_pinned");
+    machine_.await_idle(call, Machine::kEveryGpu);
+    ++machine_.counts.allocations, ++machine_.counts.live_memory;
+    std::vector<std::byte> memory(bytes, std::byte{0xcd});
+    std::byte* address = memory.data();
+    pinned_[address] = std::move(memory);
+    return address;
+  }
+
+  void free_pinned(int device, void* memory) override {
+    Machine::Call call = machine_.call(device, "free_pinned");
+    machine_.await_idle(call, Machine::kEveryGpu);
+    --machine_.counts.live_memory;
+    require(pinned_.erase(static_cast<std::byte*>(memory)) == 1, "what is unpinned was pinned");
+  }
+
+  void load(int device, const void* kernel) override {
+    Machine::Call call = machine_.call(device, "load");
+    if (loaded_.emplace(device, kernel).second) machine_.await_idle(call, device);
+  }
+
+  CUstream_st* create_stream(int device) override {
+    const Machine::Call call = machine_.call(device, "create_stream");
+    ++machine_.counts.allocations;
+    return machine_.add_queue(device);
+  }
+
+  void destroy_stream(int device, CUstream_st* stream) override {
+    const Machine::Call call = machine_.call(device, "destroy_stream");
+    machine_.remove_queue(stream);
+  }
+
+  CUevent_st* create_event(int device) override {
+    const Machine::Call call = machine_.call(device, "create_event");
+    ++machine_.counts.allocations;
+    auto mark = std::make_unique<Mark>();
+    auto* event = reinterpret_cast<CUevent_st*>(mark.get());
+    events_[{device, event}] = std::move(mark);
+    return event;
+  }
+
+  void destroy_event(int device, CUevent_st* event) override {
+    const Machine::Call call = machine_.call(device, "destroy_event");
+    require(events_.erase({device, event}) == 1, "an event is destroyed once");
+  }
+
+  void copy(const Stream& stream, void* to, const void* from, std::size_t bytes) override {
+    Machine::Call call = machine_.call(stream.device().index, "copy");
+    const std::optional<int> target = machine_.owner(to);
+    const std::optional<int> source = machine_.owner(from);
+    if (target && source && target != source) ++machine_.counts.peer_copies;
+    if ((!target && !is_pinned(to)) || (!source && !is_pinned(from)))
+      ++machine_.counts.pageable_copies;
+    machine_.enqueue(call, stream, [=, this] {
+      std::byte* out = target ? machine_.at(*target, to, bytes) : static_cast<std::byte*>(to);
+      const auto* in =
+          source ? machine_.at(*source, from, bytes) : static_cast<const std::byte*>(from);
+      require(std::less_equal()(in + bytes, out) || std::less_equal()(out + bytes, in),
+              "a copy's two sides lie apart");
+      std::memcpy(out, in, bytes);
+      return true;
+    });
+  }
+
+  void clear(const Stream& stream, void* memory, std::size_t bytes) override {
+    const int gpu = stream.device().index;
+    Machine::Call call = machine_.call(gpu, "clear");
+    machine_.enqueue(call, stream, [=, this] {
+      std::memset(machine_.at(gpu, memory, bytes), 0, bytes);
+      return true;
+    });
+  }
+
+  void launch(const Stream& stream, const void* kernel, const void* job, unsigned blocks,
+              unsigned threads) override {
+    const int gpu = stream.device().index;
+    load(gpu, kernel);
+    Machine::Call call = machine_.call(gpu, "launch");
+    require(blocks > 0 && threads > 0 && threads <= 1024, "a launch has a valid grid");
+    ++machine_.counts.kernels;
+    machine_.enqueue(call, stream,
+                     [run = emulate(kernel, job, gpu, std::int64_t{blocks} * threads)] {
+                       run();
+                       return true;
+                     });
+  }
+
+  void record(const Stream& stream, const Event& event) override {
+    Machine::Call call = machine_.call(stream.device().index, "record");
+    require(stream.device() == event.device(), "an event records a stream of its own GPU");
+    const Mark mark = machine_.enqueue(call, stream, [] { return true; });
+    mark_of(event) = mark;
+  }
+
+  void wait(const Stream& stream, const Event& event) override {
+    Machine::Call call = machine_.call(stream.device().index, "wait");
+    machine_.enqueue(call, stream, [mark = mark_of(event)] { return mark.passed(); });
+  }
+
+  bool done(const Event& event) override {
+    const Machine::Call call = machine_.call(event.device().index, "done");
+    if (mark_of(event).passed()) return true;
+    machine_.advance();
+    return false;
+  }
+
+  void synchronize(const Event& event) override {
+    Machine::Call call = machine_.call(event.device().index, "synchronize");
+    await(call, mark_of(event));
+  }
+
+  void synchronize(const Stream& stream) override {
+    Machine::Call call = machine_.call(stream.device().index, "synchronize");
+    const std::shared_ptr<Queue>& queue = machine_.queue_of(stream);
+    require(!queue->capturing, "a stream that is being captured is not synchronised");
+    await(call, {queue, queue->issued});
+  }
+
+  bool capturing(const Stream& stream) override {
+    const Machine::Lock state = machine_.lock();
+    return machine_.queue_of(stream)->capturing;
+  }
+
+ private:
+  Mark& mark_of(const Event& event) {
+    const auto found = events_.find({event.device().index, event.native()});
+    require(found != events_.end(), "an event is live, and of its GPU");
+    return *found->second;
+  }
+
+  void await(Machine::Call& call, Mark mark) {
+    call.driver.unlock();
+    machine_.advance_until(call.state, [mark = std::move(mark)] { return mark.passed(); });
+  }
+
+  bool is_pinned(const void* address) const {
+    const auto* place = static_cast<const std::byte*>(address);
+    const auto after = pinned_.upper_bound(place);
+    if (after == pinned_.begin()) return false;
+    const auto& [begin, bytes] = *std::prev(after);
+    return std::less()(place, begin + bytes.size());
+  }
+
+  Machine& machine_ = Machine::get();
+  std::map<const std::byte*, std::vector<std::byte>> pinned_;
+  std::map<std::pair<int, const void*>, std::unique_ptr<Mark>> events_;
+  std::set<std::pair<int, const void*>> loaded_;
+};
+
+}  // namespace
+
+void install_cuda() {
+  static auto* const table = new CudaDouble;
+  detail::replace_cuda(*table);
+}
+
+int current_gpu() { return thread_gpu; }
+
+}  // namespace rankwise::test::gpus

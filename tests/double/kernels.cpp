@@ -1,0 +1,61 @@
+// Runs the library's own kernel code on the host, on the memory behind its device addresses.
+
+#include "machine.hpp"
+#include "tensor/src/convert_job.hpp"
+#include "tensor/src/float_mode.hpp"
+#include "tensor/src/fold_job.hpp"
+#include "train/src/elementwise.hpp"
+#include "train/src/updates.hpp"
+
+namespace rankwise::test::gpus {
+namespace {
+
+void translate(detail::ConvertJob& job, int gpu) {
+  job.in = Machine::get().at(gpu, job.in, job.count * size_of(job.from));
+  job.out = Machine::get().at(gpu, job.out, job.count * size_of(job.to));
+}
+
+void translate(detail::FoldJob& job, int gpu) {
+  const std::size_t bytes = job.count * size_of(job.dtype);
+  for (detail::FoldJob::Run& run : std::span(job.runs).first(job.run_count)) {
+    for (std::int64_t k = 0; k < run.inputs; ++k) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr)
+      Machine::get().at(gpu, reinterpret_cast<void*>(run.first + k * run.distance), bytes);
+    }
+    run.first = Machine::backing(run.first);
+  }
+  job.out = Machine::get().at(gpu, job.out, bytes);
+}
+
+template <class Function, std::size_t kArrays>
+void translate(train::ElementwiseJob<Function, kArrays>& job, int gpu) {
+  for (void*& array : job.arrays)
+    array = Machine::get().at(gpu, array, job.count * (job.doubles ? 8 : 4));
+}
+
+template <class Job, class... Others>
+std::function<void()> find_job(const void* kernel, const void* job, int gpu, std::int64_t threads) {
+  if (kernel == detail::kernel_of<Job>()) {
+    static_assert(sizeof(Job) <= 4096 && std::is_trivially_copyable_v<Job>);
+    return [copy = *static_cast<const Job*>(job), gpu, threads]() mutable {
+      translate(copy, gpu);
+      const detail::DefaultFloatMode mode;
+      for (std::int64_t thread = threads - 1; thread >= 0; --thread) copy.run(thread, threads);
+    };
+  }
+  if constexpr (sizeof...(Others) > 0) return find_job<Others...>(kernel, job, gpu, threads);
+  require(false, "the double knows each kernel");
+  return nullptr;
+}
+
+}  // namespace
+
+std::function<void()> emulate(const void* kernel, const void* job, int gpu, std::int64_t threads) {
+  using train::ElementwiseJob;
+  return find_job<detail::ConvertJob, detail::FoldJob, ElementwiseJob<train::SgdUpdate, 2>,
+                  ElementwiseJob<train::SgdUpdate, 3>, ElementwiseJob<train::AdamWUpdate, 4>,
+                  ElementwiseJob<train::Fill, 1>, ElementwiseJob<train::Mean, 1>>(kernel, job, gpu,
+                                                                                  threads);
+}
+
+}  // namespace rankwise::test::gpus

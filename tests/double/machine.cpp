@@ -1,0 +1,192 @@
+#include "machine.hpp"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+namespace rankwise::test::gpus {
+namespace {
+
+/// No processor maps an address with this bit.
+constexpr std::uintptr_t kDeviceBit = std::uintptr_t{1} << 55;
+constexpr std::size_t kLaunchQueue = 1024;
+constexpr std::chrono::microseconds kLag{300};
+
+bool is_installed = false;
+
+}  // namespace
+
+void require(bool holds, std::string_view rule) {
+  if (holds) return;
+  std::fprintf(stderr, "the GPU double: a rule was broken: %s\n", std::string(rule).c_str());
+  std::abort();
+}
+
+Machine& Machine::get() {
+  static auto* const machine = new Machine;
+  return *machine;
+}
+
+Machine::Machine() {
+  std::thread([this] {
+    for (;; std::this_thread::sleep_for(kLag)) {
+      Lock state = lock();
+      on_work_.wait(state, [&] { return !busy_.empty(); });
+      while (advance()) {
+      }
+    }
+  }).detach();
+}
+
+Machine::Call Machine::call(int gpu, const std::string& function) {
+  Call call{Lock(driver_), lock()};
+  require(gpu >= 0 && gpu < gpus, "a call names a GPU that exists");
+  if (failures.erase({gpu, function}) > 0) throw BackendError(function + " failed, as injected");
+  return call;
+}
+
+void* Machine::allocate(int gpu, std::size_t bytes) {
+  std::vector<std::byte> memory(bytes, std::byte{0xcd});
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(memory.data()) | kDeviceBit;
+  blocks_[address] = {gpu, std::move(memory)};
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void Machine::free(int gpu, void* address) {
+  require(owner(address) == gpu && blocks_.erase(reinterpret_cast<std::uintptr_t>(address)) == 1,
+          "what is freed was allocated");
+}
+
+std::optional<int> Machine::owner(const void* address) const {
+  const auto place = reinterpret_cast<std::uintptr_t>(address);
+  if ((place & kDeviceBit) == 0) return std::nullopt;
+  const auto after = blocks_.upper_bound(place);
+  require(after != blocks_.begin(), "a device address is of live memory");
+  return std::prev(after)->second.gpu;
+}
+
+std::byte* Machine::at(int gpu, const void* address, std::size_t bytes) const {
+  require(owner(address) == gpu, "a GPU's kernels use only its own memory");
+  const auto place = reinterpret_cast<std::uintptr_t>(address);
+  const auto& [begin, block] = *std::prev(blocks_.upper_bound(place));
+  require(place + bytes <= begin + block.bytes.size(), "an access lies within live memory");
+  return reinterpret_cast<std::byte*>(backing(place));  // NOLINT(performance-no-int-to-ptr)
+}
+
+std::uintptr_t Machine::backing(std::uintptr_t address) { return address & ~kDeviceBit; }
+
+const std::shared_ptr<Queue>& Machine::queue_of(const Stream& stream) {
+  const int gpu = stream.device().index;
+  std::shared_ptr<Queue>& queue = queues_[{gpu, stream.native()}];
+  if (!queue && stream.native() == nullptr) queue = std::make_shared<Queue>(Queue{gpu});
+  require(queue != nullptr, "a stream is live, and of its GPU");
+  return queue;
+}
+
+CUstream_st* Machine::add_queue(int gpu) {
+  auto queue = std::make_shared<Queue>(Queue{gpu});
+  auto* stream = reinterpret_cast<CUstream_st*>(queue.get());
+  queues_[{gpu, stream}] = std::move(queue);
+  return stream;
+}
+
+void Machine::remove_queue(CUstream_st* stream) {
+  queues_.erase({reinterpret_cast<Queue*>(stream)->gpu, stream});
+}
+
+Mark Machine::enqueue(Call& call, const Stream& stream, std::function<bool()> step) {
+  const std::shared_ptr<Queue> queue = queue_of(stream);
+  require(!queue->capturing, "Rankwise queues nothing on a stream that is being captured");
+  advance_until(call.state, [&] { return queue->pending.size() < kLaunchQueue; });
+  if (queue->pending.empty()) busy_.push_back(queue);
+  queue->pending.push_back({++launches_, std::move(step)});
+  on_work_.notify_one();
+  return {queue, ++queue->issued};
+}
+
+bool Machine::is_next(const Queue& queue) const {
+  return !one_queue || std::ranges::none_of(busy_, [&](const std::shared_ptr<Queue>& other) {
+    return other->gpu == queue.gpu && !other->pending.empty() &&
+           other->pending.front().order < queue.pending.front().order;
+  });
+}
+
+bool Machine::advance() {
+  std::ranges::shuffle(busy_, random_);
+  bool moved = false;
+  for (const std::shared_ptr<Queue>& queue : busy_) {
+    if (!is_next(*queue) || !queue->pending.front().step()) continue;
+    queue->pending.pop_front();
+    moved = true;
+  }
+  std::erase_if(busy_, [](const std::shared_ptr<Queue>& queue) { return queue->pending.empty(); });
+  return moved;
+}
+
+void Machine::advance_until(Lock& state, const std::function<bool()>& holds) {
+  while (!holds()) {
+    if (advance()) continue;
+    state.unlock();
+    std::this_thread::sleep_for(kLag / 3);
+    state.lock();
+  }
+}
+
+void Machine::await_idle(Call& call, int gpu) {
+  advance_until(call.state, [&] {
+    return std::ranges::none_of(busy_, [&](const std::shared_ptr<Queue>& queue) {
+      return gpu == kEveryGpu || queue->gpu == gpu;
+    });
+  });
+}
+
+void install() {
+  if (const char* count = std::getenv("DOUBLE_GPUS")) set_count(std::stoi(count));
+  use_one_queue(std::getenv("DOUBLE_ONE_QUEUE") != nullptr);
+  install_cuda();
+  install_nccl();
+  is_installed = true;
+}
+
+bool installed() { return is_installed; }
+
+void use_one_queue(bool on) {
+  const Machine::Lock state = Machine::get().lock();
+  Machine::get().one_queue = on;
+}
+
+void set_count(int count) {
+  const Machine::Lock state = Machine::get().lock();
+  Machine::get().gpus = count;
+}
+
+Hold::Hold(const Stream& stream) : released_(std::make_shared<std::atomic<bool>>(false)) {
+  Machine::Call call = Machine::get().call(stream.device().index, "hold");
+  Machine::get().enqueue(call, stream, [released = released_] { return released->load(); });
+}
+
+void Hold::release() { *released_ = true; }
+
+// A step may post a message without finishing, so one pass in vain proves nothing.
+void settle() {
+  const Machine::Lock state = Machine::get().lock();
+  for (int in_vain = 0; in_vain < 3;) in_vain = Machine::get().advance() ? 0 : in_vain + 1;
+}
+
+void set_capturing(const Stream& stream, bool on) {
+  const Machine::Lock state = Machine::get().lock();
+  Machine::get().queue_of(stream)->capturing = on;
+}
+
+void fail_next(int gpu, const std::string& function) {
+  const Machine::Lock state = Machine::get().lock();
+  Machine::get().failures.emplace(gpu, function);
+}
+
+Counts counts() {
+  const Machine::Lock state = Machine::get().lock();
+  return Machine::get().counts;
+}
+
+}  // namespace rankwise::test::gpus

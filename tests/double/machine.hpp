@@ -1,0 +1,110 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "double.hpp"
+
+namespace rankwise::test::gpus {
+
+/// Ends the process unless the rule holds.
+void require(bool holds, std::string_view rule);
+
+/// A stream's work.
+struct Queue {
+  struct Work {
+    std::uint64_t order;
+    std::function<bool()> step;  ///< Tried until it returns true.
+  };
+
+  int gpu;
+  std::deque<Work> pending;
+  std::uint64_t issued = 0;
+  bool capturing = false;
+
+  std::uint64_t finished() const { return issued - pending.size(); }
+};
+
+/// A place in a queue.
+struct Mark {
+  std::shared_ptr<const Queue> queue;
+  std::uint64_t count = 0;
+
+  bool passed() const { return !queue || queue->finished() >= count; }
+};
+
+/// The GPUs' memory and queues. All but call() and lock() need the lock that those return.
+class Machine {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+  /// A function of the driver, in progress.
+  struct Call {
+    Lock driver;
+    Lock state;
+  };
+  static constexpr int kEveryGpu = -1;
+
+  /// It is never destroyed.
+  static Machine& get();
+
+  /// Throws if fail_next() has asked for that.
+  Call call(int gpu, const std::string& function);
+  Lock lock() { return Lock(state_); }
+
+  void* allocate(int gpu, std::size_t bytes);
+  void free(int gpu, void* address);
+  /// The GPU of a device address, or none for a host address.
+  std::optional<int> owner(const void* address) const;
+  /// The bytes behind an address, which lie within one live block of that GPU.
+  std::byte* at(int gpu, const void* address, std::size_t bytes) const;
+  static std::uintptr_t backing(std::uintptr_t address);
+
+  const std::shared_ptr<Queue>& queue_of(const Stream& stream);
+  CUstream_st* add_queue(int gpu);
+  void remove_queue(CUstream_st* stream);
+  Mark enqueue(Call& call, const Stream& stream, std::function<bool()> step);
+
+  /// Tries the next work of each queue once. True if any finished.
+  bool advance();
+  void advance_until(Lock& state, const std::function<bool()>& holds);
+  void await_idle(Call& call, int gpu);
+
+  int gpus = 32;
+  bool one_queue = false;
+  Counts counts;
+  std::set<std::pair<int, std::string>> failures;
+
+ private:
+  struct Block {
+    int gpu;
+    std::vector<std::byte> bytes;
+  };
+
+  Machine();
+  bool is_next(const Queue& queue) const;
+
+  std::mutex driver_;
+  std::mutex state_;
+  std::condition_variable on_work_;
+  std::map<std::uintptr_t, Block> blocks_;
+  std::map<std::pair<int, const void*>, std::shared_ptr<Queue>> queues_;
+  std::vector<std::shared_ptr<Queue>> busy_;
+  std::uint64_t launches_ = 0;
+  std::mt19937 random_{1};
+};
+
+/// For a job that was launched on that GPU: copies it, and returns what runs its threads.
+std::function<void()> emulate(const void* kernel, const void* job, int gpu, std::int64_t threads);
+
+void install_cuda();
+void install_nccl();
+
+}  // namespace rankwise::test::gpus

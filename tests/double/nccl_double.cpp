@@ -1,0 +1,184 @@
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "nccl_kernel.hpp"
+
+namespace rankwise::test::gpus {
+namespace {
+
+using nccl::Command;
+
+std::string variable(const char* name, const char* otherwise) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? otherwise : value;
+}
+
+class NcclDouble final : public nccl::Library {
+ public:
+  int version() override { return std::stoi(variable("DOUBLE_NCCL_VERSION", "22809")); }
+
+  nccl::UniqueId unique_id() override {
+    nccl::UniqueId id{static_cast<std::uint64_t>(getpid())};
+    id.back() = ++ids_;
+    return id;
+  }
+
+  ncclComm* join(const nccl::UniqueId& id, int rank, int size,
+                 std::optional<int> /*max_blocks*/) override {
+    require(id.front() != 0 && id.back() != 0, "an id comes whole from unique_id()");
+    const int gpu = current_gpu();
+    const auto comm = std::make_shared<Communicator>(
+        Communicator{fmt::format("{}.{}", id.front(), id.back()), rank, size, gpu, post_});
+    Machine::Call call = machine_.call(gpu, "nccl join");
+    machine_.await_idle(call, Machine::kEveryGpu);  // It pins memory.
+    call.driver.unlock();
+    const std::string place = fmt::format("{} {}", gpu, variable("NCCL_HOSTID", ""));
+    if (std::ranges::count(greet(call.state, *comm, "join", others(*comm), place), place) > 0)
+      throw BackendError("ncclCommInitRankConfig failed: invalid usage; Duplicate GPU detected");
+    ++machine_.counts.allocations, ++machine_.counts.live_communicators;
+    auto* handle = reinterpret_cast<ncclComm*>(comm.get());
+    live_[handle] = comm;
+    return handle;
+  }
+
+  void launch(ncclComm* handle, const Stream& stream, std::span<const Command> group) override {
+    const int gpu = stream.device().index;
+    Machine::Lock state = machine_.lock();
+    const std::shared_ptr<Communicator> comm = find(handle);
+    require(comm->gpu == gpu && current_gpu() == gpu, "a launch is on its communicator's GPU");
+    const std::function<void(int)> before = hook;
+    state.unlock();
+    if (before) before(gpu);
+    state.lock();
+    for (const Command& command : group) connect(*comm, command);
+    for (const Command& command : group) await_contact(state, *comm, command);
+    state.unlock();
+
+    Machine::Call call = machine_.call(gpu, "nccl launch");
+    ++machine_.counts.nccl_groups;
+    std::vector<Exchange> exchanges;
+    for (const Command& command : group) {
+      exchanges.emplace_back(comm, command);
+      machine_.counts.nccl_reductions += command.kind == Command::Kind::AllReduce ||
+                                         command.kind == Command::Kind::Reduce ||
+                                         command.kind == Command::Kind::ReduceScatter;
+    }
+    comm->latest_group =
+        machine_.enqueue(call, stream, [exchanges, earlier = comm->latest_group]() mutable {
+          return earlier.passed() &&
+                 std::ranges::count_if(exchanges, &Exchange::step) == std::ssize(exchanges);
+        });
+  }
+
+  std::optional<std::string> error(ncclComm* handle) override {
+    const Machine::Lock state = machine_.lock();
+    if (find(handle)->broken)
+      return "NCCL reports: remote process exited or there was a network error";
+    return std::nullopt;
+  }
+
+  void abort(ncclComm* handle) override {
+    Machine::Lock state = machine_.lock();
+    const std::shared_ptr<Communicator> comm = find(handle);
+    comm->aborted = true;
+    live_.erase(handle);
+    state.unlock();
+    Machine::Call call = machine_.call(comm->gpu, "nccl abort");
+    machine_.await_idle(call, comm->gpu);
+    --machine_.counts.live_communicators;
+  }
+
+  void break_network(int gpu) {
+    const Machine::Lock state = machine_.lock();
+    for (const auto& [handle, comm] : live_) comm->broken = comm->broken || comm->gpu == gpu;
+  }
+
+  std::function<void(int)> hook;
+
+ private:
+  const std::shared_ptr<Communicator>& find(ncclComm* handle) const {
+    require(live_.contains(handle), "a communicator is not used after its abort");
+    return live_.at(handle);
+  }
+
+  static std::vector<int> others(const Communicator& comm) {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < comm.size; ++rank) {
+      if (rank != comm.rank) ranks.push_back(rank);
+    }
+    return ranks;
+  }
+
+  static std::string greeting(const Communicator& comm, std::string_view topic, int from, int to) {
+    return fmt::format("{}-{}-{}-{}", comm.name, topic, from, to);
+  }
+
+  std::string await(Machine::Lock& state, const Communicator& comm, const std::string& name) {
+    std::optional<std::string> answer;
+    machine_.advance_until(state, [&] { return (answer = post_.take(name)) || comm.aborted; });
+    if (!answer) throw BackendError("NCCL's launch failed: it was aborted");
+    return *answer;
+  }
+
+  std::vector<std::string> greet(Machine::Lock& state, const Communicator& comm,
+                                 std::string_view topic, const std::vector<int>& peers,
+                                 const std::string& text) {
+    for (const int peer : peers) post_.put(greeting(comm, topic, comm.rank, peer), text);
+    std::vector<std::string> answers;
+    answers.reserve(peers.size());
+    for (const int peer : peers)
+      answers.push_back(await(state, comm, greeting(comm, topic, peer, comm.rank)));
+    return answers;
+  }
+
+  /// Each direction of a pair connects on first use, and so does each kind of collective.
+  static std::pair<std::string, std::vector<int>> contact_of(const Communicator& comm,
+                                                             const Command& command) {
+    if (command.kind == Command::Kind::Send)
+      return {fmt::format("from{}", comm.rank), {command.peer}};
+    if (command.kind == Command::Kind::Recv)
+      return {fmt::format("from{}", command.peer), {command.peer}};
+    return {fmt::format("kind{}", static_cast<int>(command.kind)), others(comm)};
+  }
+
+  void connect(Communicator& comm, const Command& command) {
+    const auto [topic, peers] = contact_of(comm, command);
+    for (const int peer : peers) {
+      const std::string name = greeting(comm, topic, comm.rank, peer);
+      if (comm.contacts.insert(name).second) post_.put(name, "hello");
+    }
+  }
+
+  void await_contact(Machine::Lock& state, Communicator& comm, const Command& command) {
+    const auto [topic, peers] = contact_of(comm, command);
+    for (const int peer : peers) {
+      const std::string name = greeting(comm, topic, peer, comm.rank);
+      if (comm.contacts.insert(name).second) await(state, comm, name);
+    }
+  }
+
+  Machine& machine_ = Machine::get();
+  Post post_;
+  std::atomic<std::uint64_t> ids_ = 0;
+  std::map<ncclComm*, std::shared_ptr<Communicator>> live_;
+};
+
+NcclDouble& nccl_double() {
+  static auto* const table = new NcclDouble;
+  return *table;
+}
+
+}  // namespace
+
+void install_nccl() { nccl::replace_library(nccl_double()); }
+
+void break_network(int gpu) { nccl_double().break_network(gpu); }
+
+void before_nccl_launch(std::function<void(int gpu)> hook) {
+  const Machine::Lock state = Machine::get().lock();
+  nccl_double().hook = std::move(hook);
+}
+
+}  // namespace rankwise::test::gpus

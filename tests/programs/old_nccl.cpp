@@ -1,0 +1,6 @@
+// All that Rankwise may ask of a library that is too old.
+
+extern "C" int ncclGetVersion(int* version) {
+  *version = 2804;
+  return 0;
+}
