@@ -47,6 +47,9 @@ class Hold {
   std::shared_ptr<std::atomic<bool>> released_;
 };
 
+/// The same, until some communicator is aborted.
+void hold_until_abort(const Stream& stream);
+
 /// Returns once no stream can go on.
 void settle();
 

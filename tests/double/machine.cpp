@@ -168,6 +168,12 @@ Hold::Hold(const Stream& stream) : released_(std::make_shared<std::atomic<bool>>
 
 void Hold::release() { *released_ = true; }
 
+void hold_until_abort(const Stream& stream) {
+  Machine& machine = Machine::get();
+  Machine::Call call = machine.call(stream.device().index, "hold");
+  machine.enqueue(call, stream, [&, before = machine.aborts] { return machine.aborts > before; });
+}
+
 // A step may post a message without finishing, so one pass in vain proves nothing.
 void settle() {
   const Machine::Lock state = Machine::get().lock();

@@ -79,6 +79,7 @@ class Machine {
 
   int gpus = 32;
   bool one_queue = false;
+  long aborts = 0;
   Counts counts;
   std::set<std::pair<int, std::string>> failures;
 

@@ -83,6 +83,7 @@ class NcclDouble final : public nccl::Library {
     Machine::Lock state = machine_.lock();
     const std::shared_ptr<Communicator> comm = find(handle);
     comm->aborted = true;
+    ++machine_.aborts;
     live_.erase(handle);
     state.unlock();
     Machine::Call call = machine_.call(comm->gpu, "nccl abort");

@@ -91,23 +91,20 @@ TEST_CASE("a GPU that never reaches a call is a timeout, whoever waits for it") 
   for (const bool host_waits : {true, false}) {
     Config config = world_of("nccl", 2);
     config.timeout = 1s;
-    std::optional<gpus::Hold> hold;
     const Caught error = failing<TimeoutError>(config, [&](ProcessGroup& world) {
       const Stream stream = Stream::current(world.device());
       const Tensor data = tensor({1}).to(world.device());
       world.allreduce(data);
-      if (world.rank() == 1) hold.emplace(stream);
+      if (world.rank() == 1) gpus::hold_until_abort(stream);
       world.barrier();
       CommHandle handle = world.iallreduce(data, ReduceOp::Sum, at(9));
       handle.wait(stream);
-      if (world.rank() == 0) {
-        host_waits ? void(caught<TimeoutError>([&] { handle.wait(); })) : stream.synchronize();
-        hold->release();
-      }
-      stream.synchronize();
+      if (!host_waits) stream.synchronize();
       handle.wait();
     });
     CHECK_SAYS(error, "gave up on allreduce #3 (sum) at job.cpp:9");
+    CHECK_SAYS(error, "the GPU of rank 1 has not reached its call");
+    CHECK(error.ranks == std::vector{1});
   }
 }
 

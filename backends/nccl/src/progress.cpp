@@ -28,23 +28,30 @@ void Progress::sweep() {
   const std::deque<LaunchPtr> open = begun_;
   lock.unlock();
   std::set<const Track*> busy;
+  bool behind = false;
   for (const LaunchPtr& launch : open) {
-    if (!busy.contains(launch->track) && !finished(*launch)) busy.insert(launch->track);
+    if (busy.contains(launch->track) || finished(*launch)) continue;
+    if (busy.empty()) behind = !has_fired(launch->flight->ready, *launch);
+    busy.insert(launch->track);
   }
+  behind_ = behind;
 }
 
 // The calls of a launch that has finished may be gone, so they are read only under the lock.
-bool Progress::finished(const Launch& launch) {
-  if (launch.known_finished()) return true;
-  if (!launch.launched()) return false;
+bool Progress::has_fired(const Event& event, const Launch& launch) {
   try {
-    if (!launch.done.done() || !healthy_()) return false;
+    return event.done();
   } catch (const BackendError& error) {
     const std::scoped_lock lock(mutex_);
     if (!error_ && !launch.known_finished())
       error_ = std::make_exception_ptr(detail::device_error(launch.first(), error.what()));
     return false;
   }
+}
+
+bool Progress::finished(const Launch& launch) {
+  if (launch.known_finished()) return true;
+  if (!launch.launched() || !has_fired(launch.done, launch) || !healthy_()) return false;
   const std::scoped_lock lock(mutex_);
   if (error_) return false;
   std::atomic<std::uint64_t>& finished = launch.track.load()->finished;

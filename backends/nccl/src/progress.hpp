@@ -26,6 +26,8 @@ class Progress {
   void launched(Launch& launch, Track& track);
   /// Asks the GPU about those that nobody waits for.
   void sweep();
+  /// At the last sweep, the oldest launch still waited for the program's work before it.
+  bool behind() const { return behind_; }
 
   /// Asks the GPU if need be.
   bool finished(const Launch& launch);
@@ -43,12 +45,15 @@ class Progress {
 
  private:
   const Launch* oldest() const;
+  /// An error counts as the launch's.
+  bool has_fired(const Event& event, const Launch& launch);
 
   std::function<bool()> healthy_;
   mutable std::mutex mutex_;
   std::condition_variable on_launch_;
   std::deque<LaunchPtr> begun_;
   std::exception_ptr error_;
+  std::atomic<bool> behind_ = false;
 };
 
 }  // namespace rankwise::nccl

@@ -64,6 +64,7 @@ void Watchdog::watch() {
 
 void Watchdog::look() {
   const Clock::time_point now = Clock::now();
+  ward_.control.wires->report_gpu_behind(ward_.progress.behind());
   if (const auto reason = ward_.communicators.error()) ward_.progress.fail(ward_.rank, *reason);
   if (const std::exception_ptr error = ward_.progress.error()) {
     failing_since_ = failing_since_.value_or(now);

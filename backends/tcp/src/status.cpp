@@ -43,11 +43,9 @@ struct Decoder {
 
 Json encode_status(const Status& status) {
   const auto& [report, made, omitted] = status.account;
-  Json json{{"finished", report.finished},
-            {"made", made},
-            {"calls", Json::array()},
-            {"groups", Json::array()},
-            {"traffic", Json::array()}};
+  Json json{
+      {"finished", report.finished}, {"gpu_behind", status.gpu_behind}, {"made", made},
+      {"calls", Json::array()},      {"groups", Json::array()},         {"traffic", Json::array()}};
   if (omitted) json["omitted"] = *omitted;
   if (report.last_call) json["last"] = encode(*report.last_call);
   std::map<Members, std::size_t> groups;  // Each list of members travels once.
@@ -67,6 +65,7 @@ Status decode_status(const Json& encoded, int rank, int size) {
   Status status;
   auto& [report, made, omitted] = status.account;
   encoded.at("finished").get_to(report.finished);
+  encoded.at("gpu_behind").get_to(status.gpu_behind);
   encoded.at("made").get_to(made);
   if (encoded.contains("omitted"))
     omitted = encoded["omitted"].get<std::pair<detail::Series, detail::Series>>();

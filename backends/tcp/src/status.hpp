@@ -18,6 +18,7 @@ struct Traffic {
 struct Status {
   detail::Account account;
   std::map<int, Traffic> traffic;  ///< By peer.
+  bool gpu_behind = false;
 };
 
 nlohmann::json encode_status(const Status& status);

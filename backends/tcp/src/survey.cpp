@@ -10,6 +10,7 @@
 namespace rankwise::tcp {
 
 void Survey::add(int rank, Status status) {
+  if (status.gpu_behind) gpus_behind_.insert(rank);
   accounts_[rank] = std::move(status.account);
   for (const auto& [peer, traffic] : status.traffic) traffic_[{rank, peer}] = traffic;
 }
@@ -68,6 +69,13 @@ TimeoutError Survey::timeout(int rank, const std::string& call) const {
     }
   }
   const TimeoutError error = detail::timeout_error(rank, call, reports);
+  if (error.ranks().empty() && !gpus_behind_.empty()) {
+    const std::vector<int> ranks(gpus_behind_.begin(), gpus_behind_.end());
+    return TimeoutError(fmt::format("{}\nnote: the GPU of {} has not reached its call; look at the "
+                                    "work that was queued before it",
+                                    error.what(), detail::name_ranks(ranks)),
+                        ranks);
+  }
   std::erase_if(links, [&](const Link& link) {
     return !std::ranges::binary_search(error.ranks(), link.first) ||
            !std::ranges::binary_search(error.ranks(), link.second);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -35,6 +36,7 @@ class Survey {
   int size_;
   detail::Accounts accounts_;
   std::map<Link, Traffic> traffic_;
+  std::set<int> gpus_behind_;
 };
 
 }  // namespace rankwise::tcp

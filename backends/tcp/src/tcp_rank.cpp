@@ -41,7 +41,7 @@ class TcpRank final : public CommunicationPrimitive, public Wires {
       connections_.try_emplace(peer, std::move(socket), Link(mesh.rank, peer, window, done_));
     }
     control_->answer_surveys_with([this, ledger = std::move(ledger)] {
-      Status status{ledger->account()};
+      Status status{.account = ledger->account(), .gpu_behind = gpu_behind_};
       for (const auto& [peer, connection] : connections_)
         status.traffic[peer] = connection.traffic();
       return status;
@@ -112,6 +112,7 @@ class TcpRank final : public CommunicationPrimitive, public Wires {
   void report_overdue(std::string call) override {
     asio::post(*io_, [this, call = std::move(call)] { control_->report_overdue(call); });
   }
+  void report_gpu_behind(bool behind) override { gpu_behind_ = behind; }
   void report_waiting() override {
     asio::post(*io_, [this] { control_->report_waiting(); });
   }
@@ -247,6 +248,7 @@ class TcpRank final : public CommunicationPrimitive, public Wires {
   Clock::time_point last_look_;
   bool halted_ = false;
   std::atomic<bool> failed_ = false;  // Lets failure() read the verdict without the turn.
+  std::atomic<bool> gpu_behind_ = false;
   std::size_t unfinished_ = 0;
   std::vector<Transfer> done_;
   std::vector<Transfer> doomed_;

@@ -28,6 +28,8 @@ class Wires {
   // From any thread, without blocking. The verdict comes later, as the primitive's failure().
   virtual void report_failure(std::exception_ptr cause) = 0;
   virtual void report_overdue(std::string call) = 0;
+  /// Whether the rank's GPU is still at the work before its oldest call. A timeout then blames it.
+  virtual void report_gpu_behind(bool behind) = 0;
   /// To be repeated at this interval while the rank is blocked elsewhere. Rank 0 then looks for a
   /// deadlock.
   virtual void report_waiting() = 0;
