@@ -103,7 +103,7 @@ TEST_CASE("a GPU that never reaches a call is a timeout, whoever waits for it") 
       handle.wait();
     });
     CHECK_SAYS(error, "gave up on allreduce #3 (sum) at job.cpp:9");
-    CHECK_SAYS(error, "the GPU of rank 1 has not reached its call");
+    CHECK_SAYS(error, "on rank 1, the GPU has not reached the call");
     CHECK(error.ranks == std::vector{1});
   }
 }

@@ -20,6 +20,8 @@ using namespace std::chrono_literals;
 /// A waiting caller polls this long. Then it naps, each time for a hundredth of its wait so far.
 constexpr std::chrono::microseconds kCallerSpin = 1ms;
 constexpr Clock::duration kLongestNap = 1ms;
+/// How many are in flight varies with the timing, which should seldom lead to making more.
+constexpr int kEventsAtOnce = 64;
 
 Route route_of(const Operation& call) {
   const Group& group = *call.group;
@@ -88,7 +90,9 @@ class NcclRank final : public CommunicationPrimitive {
 
  private:
   Event take_event() {
-    if (spare_events_.empty()) return Event::create(gpu_);
+    if (spare_events_.empty()) {
+      for (int i = 0; i < kEventsAtOnce; ++i) spare_events_.push_back(Event::create(gpu_));
+    }
     Event event = std::move(spare_events_.back());
     spare_events_.pop_back();
     return event;

@@ -8,6 +8,15 @@
 #include "rankwise/detail/diagnosis.hpp"
 
 namespace rankwise::tcp {
+namespace {
+
+std::string note_on_gpus(const std::vector<int>& behind) {
+  if (behind.empty()) return "";
+  return fmt::format("\nnote: on {}, the GPU has not reached the call; look at the work before it",
+                     detail::name_ranks(behind));
+}
+
+}  // namespace
 
 void Survey::add(int rank, Status status) {
   if (status.gpu_behind) gpus_behind_.insert(rank);
@@ -51,7 +60,13 @@ TimeoutError Survey::timeout(int rank, const std::string& call) const {
   for (int other = 0; other < size_; ++other)
     reports.try_emplace(other, detail::RankReport{.answers = false});
 
-  // A call that all have made is held up by those who do not answer, and by its links.
+  // A rank that gives up without waiting does so on a call that its GPU runs.
+  std::vector<detail::OpenCall>& own = reports[rank].calls;
+  if (std::ranges::none_of(own, &detail::OpenCall::awaited)) {
+    for (detail::OpenCall& open : own) open.awaited = call == detail::describe(open.call);
+  }
+
+  // A call that all have made is held up by those who do not answer, by GPUs, and by its links.
   std::vector<Link> links = clogged_links();
   for (auto& [caller, report] : reports) {
     for (detail::OpenCall& open : report.calls) {
@@ -60,8 +75,9 @@ TimeoutError Survey::timeout(int rank, const std::string& call) const {
                                         ? std::set{caller, open.call.peer}
                                         : std::set(open.members->begin(), open.members->end());
       std::set<int> holders;
-      std::ranges::copy_if(parties, std::inserter(holders, holders.end()),
-                           [&](int party) { return !accounts_.contains(party); });
+      std::ranges::copy_if(parties, std::inserter(holders, holders.end()), [&](int party) {
+        return !accounts_.contains(party) || gpus_behind_.contains(party);
+      });
       for (const auto& [from, to] : links) {
         if (parties.contains(from) && parties.contains(to)) holders.insert({from, to});
       }
@@ -69,18 +85,13 @@ TimeoutError Survey::timeout(int rank, const std::string& call) const {
     }
   }
   const TimeoutError error = detail::timeout_error(rank, call, reports);
-  if (error.ranks().empty() && !gpus_behind_.empty()) {
-    const std::vector<int> ranks(gpus_behind_.begin(), gpus_behind_.end());
-    return TimeoutError(fmt::format("{}\nnote: the GPU of {} has not reached its call; look at the "
-                                    "work that was queued before it",
-                                    error.what(), detail::name_ranks(ranks)),
-                        ranks);
-  }
   std::erase_if(links, [&](const Link& link) {
     return !std::ranges::binary_search(error.ranks(), link.first) ||
            !std::ranges::binary_search(error.ranks(), link.second);
   });
-  return TimeoutError(error.what() + note_on(links), error.ranks());
+  std::vector<int> behind;
+  std::ranges::set_intersection(error.ranks(), gpus_behind_, std::back_inserter(behind));
+  return TimeoutError(error.what() + note_on(links) + note_on_gpus(behind), error.ranks());
 }
 
 TimeoutError Survey::endless(const std::vector<int>& silent) const {
