@@ -42,7 +42,7 @@ double median(std::vector<double> times) {
   return times[times.size() / 2];
 }
 
-void race(const ProcessGroup& world, const Load& load, std::string_view goal) {
+void race(const ProcessGroup& world, const Load& load, bool small) {
   const Stream stream = Stream::create(world.device());
   const StreamScope scope(stream);
   const std::vector<Tensor> buffers =
@@ -80,8 +80,12 @@ void race(const ProcessGroup& world, const Load& load, std::string_view goal) {
   const double base = median(bare_times);
   const double added = median(our_times) - base;
   if (world.rank() != 0) return;
-  fmt::print("{} ranks, {} bytes: bare NCCL {:.1f} us a call, Rankwise {:+.1f} us ({:+.2f}%); {}\n",
-             world.size(), 4 * load.elements, base, added, 100 * added / base, goal);
+  const bool met = small ? added < 5 : added < base / 100;
+  fmt::print(
+      "{} ranks, {} bytes: bare NCCL {:.1f} us a call, Rankwise {:+.1f} us ({:+.2f}%); the goal of "
+      "under {} is {}\n",
+      world.size(), 4 * load.elements, base, added, 100 * added / base, small ? "5 us" : "1%",
+      met ? "met" : "missed");
 }
 
 }  // namespace
@@ -101,7 +105,7 @@ int main(int argc, char** argv) {
     config.backend = "nccl";
     config.nccl.check = !small;
     Process process(config);
-    race(process.world(), load, small ? "the goal is under 5 us" : "the goal is under 1%");
+    race(process.world(), load, small);
     process.close();
     return 0;
   } catch (const std::exception& error) {

@@ -44,7 +44,8 @@ void CommHandle::wait(const Stream& stream) {
 }
 
 void CommHandle::record(const Event& event) {
-  const Stream stream = rank_ ? rank_->exit_stream(event.device()) : Stream::create(event.device());
+  const Stream stream =
+      rank_ ? rank_->exit_stream(event.device()) : Stream::current(event.device());
   wait(stream);
   event.record(stream);
 }

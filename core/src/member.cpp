@@ -12,6 +12,10 @@ namespace {
 constexpr std::string_view kCapturing =
     "it cannot be captured into a CUDA graph; make it between two graphs";
 
+bool has_tensors(const Operation& call) {
+  return call.kind != CallKind::Barrier && call.kind != CallKind::Split;
+}
+
 /// Why a call cannot use this CUDA tensor, or nothing.
 std::string objection_to(const Tensor& tensor) {
   try {
@@ -79,15 +83,19 @@ Stream Member::prepare(const std::vector<Operation>& batch) const {
   for (const Operation& operation : batch) require_served_device(operation);
   if (!after_) return {};
 
-  // The program may record its event again at once, so a stream takes note of it now.
-  const Device device = batch.front().device();
-  const auto alike = [&](const Operation& operation) { return operation.device() == device; };
-  if (!std::ranges::all_of(batch, alike)) after_->synchronize();
   const auto on_gpu = std::ranges::find_if(batch, is_cuda, &Operation::device);
-  Stream& stream = rank_->entry_stream(on_gpu == batch.end() ? Device::cpu() : on_gpu->device());
+  const Device device = on_gpu == batch.end() ? Device::cpu() : on_gpu->device();
+  const auto elsewhere = [&](const Operation& call) {
+    return has_tensors(call) && (call.device() != device || !is_cuda(device));
+  };
+  if (std::ranges::any_of(batch, elsewhere)) after_->synchronize();
+  if (!is_cuda(device)) return {};
+
+  // The program may record its event again at once, so a stream takes note of it now.
+  Stream& stream = rank_->entry_stream(device);
   stream.wait(*after_);
-  if (is_cuda(stream.device()) && cuda().capturing(stream)) {
-    stream = Stream::create(stream.device());  // The event has drawn the old one into its graph.
+  if (cuda().capturing(stream)) {
+    stream = Stream::create(device);  // The event has drawn the old one into its graph.
     calls::refuse(batch.front(), kCapturing);
   }
   return stream;
@@ -97,8 +105,7 @@ std::vector<Operation> Member::numbered(std::vector<Operation> batch) {
   const std::uint64_t collectives =
       batch.size() - std::ranges::count_if(batch, &Operation::is_transfer);
   for (Operation& operation : batch) {
-    operation.host_only =
-        host_only_ || operation.kind == CallKind::Barrier || operation.kind == CallKind::Split;
+    operation.host_only = host_only_ || !has_tensors(operation);
     if (operation.is_transfer()) {
       operation.channel = transfer_channel(*group_);
       operation.number = ++counts_->transfers[{operation.kind, operation.peer}];

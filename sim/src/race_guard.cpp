@@ -122,6 +122,7 @@ class RaceGuard final : public detail::Decorator {
     const bool abandoned = flight.request->abandoned();
     std::exception_ptr error = abandoned ? failure() : flight.copy->error();
     try {
+      const StreamScope scope(outside_capture(flight));
       if (const Access* access = failure() ? nullptr : overwritten(flight)) {
         abort(std::make_exception_ptr(detail::overwrite_error(*access->call, access->writes)));
         error = failure();
@@ -134,6 +135,16 @@ class RaceGuard final : public detail::Decorator {
       error = failure();
     }
     for (std::size_t i = 0; i < calls.size(); ++i) flight.request->complete(error);
+  }
+
+  /// A wait may come during a graph capture, which its copies must stay out of.
+  static Stream outside_capture(const Flight& flight) {
+    for (const Access& access : flight.accesses) {
+      const Device device = access.tensor.device();
+      if (detail::is_cuda(device) && detail::cuda().capturing(Stream::current(device)))
+        return Stream::create(device);
+    }
+    return {};
   }
 
   static const Access* overwritten(const Flight& flight) {

@@ -135,23 +135,26 @@ template <class T>
 using Signless = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>,
                                              std::type_identity<T>>::type;
 
+template <class T, class Visitor>
+RANKWISE_ELEMENT void visit_op(std::type_identity<T> type, ReduceOp op, Visitor& visitor) {
+  if (op == ReduceOp::Max) return visitor(type, Larger());
+  if (op == ReduceOp::Min) return visitor(type, Smaller());
+  const std::type_identity<Signless<T>> signless;
+  if constexpr (!std::is_same_v<T, BoolByte>) {
+    if (op == ReduceOp::Sum || op == ReduceOp::Avg) return visitor(signless, Add());
+    if (op == ReduceOp::Product) return visitor(signless, Multiply());
+  }
+  if constexpr (std::is_integral_v<Wide<T>>) {
+    if (op == ReduceOp::BitAnd || op == ReduceOp::And) return visitor(signless, BitwiseAnd());
+    if (op == ReduceOp::BitOr || op == ReduceOp::Or) return visitor(signless, BitwiseOr());
+    if (op == ReduceOp::BitXor) return visitor(signless, BitwiseXor());
+  }
+}
+
 /// Calls `visitor(std::type_identity<T>{}, Op{})` for a pair that supports() accepts.
 template <class Visitor>
 RANKWISE_ELEMENT void visit_reduction(DType dtype, ReduceOp op, Visitor visitor) {
-  visit(dtype, [&]<class T>(std::type_identity<T> type) {
-    if (op == ReduceOp::Max) return visitor(type, Larger());
-    if (op == ReduceOp::Min) return visitor(type, Smaller());
-    const std::type_identity<Signless<T>> signless;
-    if constexpr (!std::is_same_v<T, BoolByte>) {
-      if (op == ReduceOp::Sum || op == ReduceOp::Avg) return visitor(signless, Add());
-      if (op == ReduceOp::Product) return visitor(signless, Multiply());
-    }
-    if constexpr (std::is_integral_v<Wide<T>>) {
-      if (op == ReduceOp::BitAnd || op == ReduceOp::And) return visitor(signless, BitwiseAnd());
-      if (op == ReduceOp::BitOr || op == ReduceOp::Or) return visitor(signless, BitwiseOr());
-      if (op == ReduceOp::BitXor) return visitor(signless, BitwiseXor());
-    }
-  });
+  visit(dtype, [&](auto type) { visit_op(type, op, visitor); });
 }
 
 }  // namespace rankwise::detail

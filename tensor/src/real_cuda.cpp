@@ -1,6 +1,7 @@
 #include "real_cuda.hpp"
 
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -20,8 +21,20 @@ void check(cudaError_t result, const char* call) {
 /// True if `result` is the one outcome besides success that is no error.
 bool is(cudaError_t expected, cudaError_t result, const char* call) {
   if (result != expected) check(result, call);
-  if (result == expected) cudaGetLastError();
+  if (result == expected && cudaPeekAtLastError() == expected) cudaGetLastError();
   return result == expected;
+}
+
+/// Whether this process has a context on the GPU. Only the driver can say so without making one.
+bool in_use(int device) {
+  using Query = int (*)(int device, unsigned* flags, int* active);
+  static const auto query = [] {
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+    return reinterpret_cast<Query>(driver ? dlsym(driver, "cuDevicePrimaryCtxGetState") : nullptr);
+  }();
+  unsigned flags = 0;
+  int active = 1;
+  return query == nullptr || query(device, &flags, &active) != 0 || active != 0;
 }
 
 /// Makes a device current. Under CUDA's default capture mode, a query or an allocation by any
@@ -38,7 +51,8 @@ class On {
   On& operator=(const On&) = delete;
   ~On() {
     cudaThreadExchangeStreamCaptureMode(&mode_);
-    if (previous_ != device_) cudaSetDevice(previous_);
+    // A new thread's device is 0, where every rank would so take the memory of a context.
+    if (previous_ != device_ && in_use(previous_)) cudaSetDevice(previous_);
   }
 
  private:

@@ -67,7 +67,8 @@ TEST_CASE(
     "a slow rank is no error until the timeout, which names the missing and their last calls") {
   if (!one_process()) return;
   World config = world_of(4);
-  config.timeout = 3s;  // Past the first search for a deadlock.
+  // Past the first search for a deadlock, and past the start of a real NCCL.
+  config.timeout = gpus::installed() ? 3s : 30s;
   std::atomic<bool> timed_out = false;
   const Caught error = caught<TimeoutError>([&] {
     run(config, [&](ProcessGroup& world) {

@@ -8,34 +8,40 @@
 namespace rankwise::test {
 namespace {
 
+void exchange_all(const ProcessGroup& world, const ProcessGroup& half, int round,
+                  std::mt19937& random) {
+  const int r = world.rank();
+  const int size = world.size();
+  const Tensor got = Tensor::full({size}, 100 * round + r);
+  const Tensor sums = Tensor::full({2}, 1);
+  std::vector<int> moves(2 * size);
+  std::iota(moves.begin(), moves.end(), 0);
+  std::ranges::shuffle(moves, random);
+  std::vector<CommHandle> handles;
+  int collectives = 0;
+  for (const int move : moves) {
+    if (const int peer = move / 2; peer != r) {
+      handles.push_back(move % 2 == 0 ? world.isend(tensor({100 * round + r}), peer)
+                                      : world.irecv(got.slice(peer, peer + 1), peer));
+    } else {
+      const Tensor sum = sums.slice(collectives, collectives + 1);
+      handles.push_back((collectives++ == 0 ? world : half).iallreduce(sum));
+    }
+  }
+  for (CommHandle& handle : handles) handle.wait();
+  std::vector<int> expected(size);
+  std::iota(expected.begin(), expected.end(), 100 * round);
+  CHECK(got.to_vector<int>() == expected);
+  CHECK(sums.to_vector<int>() == std::vector{size, size / 2});
+}
+
 TEST_CASE("all pairs exchange at once, each rank in an order of its own, amid collectives") {
   for (const int size : {2, 4, 6}) {
     run(world_of(size), [&](ProcessGroup& world) {
-      const int r = world.rank();
-      const ProcessGroup half = world.split(r % 2).value();
-      std::mt19937 random(r);
+      const ProcessGroup half = world.split(world.rank() % 2).value();
+      std::mt19937 random(world.rank());
       for (int round = 0; round < 5; ++round) {
-        const Tensor got = Tensor::full({size}, 100 * round + r);
-        const Tensor sums = Tensor::full({2}, 1);
-        std::vector<int> moves(2 * size);
-        std::iota(moves.begin(), moves.end(), 0);
-        std::ranges::shuffle(moves, random);
-        std::vector<CommHandle> handles;
-        int collectives = 0;
-        for (const int move : moves) {
-          if (const int peer = move / 2; peer != r) {
-            handles.push_back(move % 2 == 0 ? world.isend(tensor({100 * round + r}), peer)
-                                            : world.irecv(got.slice(peer, peer + 1), peer));
-          } else {
-            const Tensor sum = sums.slice(collectives, collectives + 1);
-            handles.push_back((collectives++ == 0 ? world : half).iallreduce(sum));
-          }
-        }
-        for (CommHandle& handle : handles) handle.wait();
-        std::vector<int> expected(size);
-        std::iota(expected.begin(), expected.end(), 100 * round);
-        CHECK(got.to_vector<int>() == expected);
-        CHECK(sums.to_vector<int>() == std::vector{size, size / 2});
+        exchange_all(world, half, round, random);
       }
     });
   }
@@ -49,6 +55,7 @@ TEST_CASE("random programs give the simulator's bits") {
     const auto play = [&](ProcessGroup& world) { return Player(world).play(program); };
     const std::vector<std::vector<Tensor>> expected = simulate(size, play);
     World config = world_of(size);
+    // Unchecked processes need a GPU that overlaps its streams, and no allocation meanwhile.
     config.nccl.check = seed % 2 == 0 || !one_process();
     run(config, [&](ProcessGroup& world) {
       CHECK_MESSAGE(std::ranges::equal(play(world), expected[world.rank()], same_bits), seed);
@@ -71,6 +78,32 @@ TEST_CASE("unchecked collectives keep their order across groups, new ones too") 
     handles.clear();
     CHECK(sums.to_vector<int>() == std::vector{2, 4, 2, 2, 4, 2, 2, 4, 2});
   });
+}
+
+TEST_CASE(
+    "transfers pass unchecked collectives, whether those are the first of their form or not") {
+  const bool one_queue = gpus::installed() && gpus::use_one_queue(false);
+  World config = gpu_world(2);
+  config.nccl.check = false;
+  run(config, [](ProcessGroup& world) {
+    const Tensor sums = tensor({1, 1, 1}).to(world.device());
+    const Tensor token = tensor({world.rank()}).to(world.device());
+    for (int round = 0; round < 9; ++round) {
+      const Tensor part = sums.slice(0, 1 + round / 3);
+      if (world.rank() == 1) {
+        world.send(token, 0);
+        world.allreduce(part, ReduceOp::Max);
+      } else if (round % 2 == 0) {
+        const CommHandle early = world.irecv(token, 1);
+        world.allreduce(part, ReduceOp::Max);
+      } else {
+        const CommHandle early = world.iallreduce(part, ReduceOp::Max);
+        world.recv(token, 1);
+      }
+    }
+    CHECK(token.to_vector<int>() == std::vector{1});
+  });
+  if (one_queue) gpus::use_one_queue(true);
 }
 
 }  // namespace

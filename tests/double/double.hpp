@@ -31,7 +31,8 @@ void install();
 bool installed();
 
 /// A GPU then runs one thing at a time, in the order of the launches. Set while idle.
-void use_one_queue(bool on);
+/// Returns the setting before.
+bool use_one_queue(bool on);
 void set_count(int count);
 
 /// Keeps the stream's later work from starting, until release() or its end.

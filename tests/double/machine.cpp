@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
+#include <utility>
 
 namespace rankwise::test::gpus {
 namespace {
@@ -151,9 +152,9 @@ void install() {
 
 bool installed() { return is_installed; }
 
-void use_one_queue(bool on) {
+bool use_one_queue(bool on) {
   const Machine::Lock state = Machine::get().lock();
-  Machine::get().one_queue = on;
+  return std::exchange(Machine::get().one_queue, on);
 }
 
 void set_count(int count) {

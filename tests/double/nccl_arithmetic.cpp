@@ -15,26 +15,26 @@ template <class Visitor>
 auto with_element(Type type, Visitor visitor) {
   switch (type) {
     case Type::Int8:
-      return visitor(std::int8_t());
+      return visitor(std::type_identity<std::int8_t>());
     case Type::UInt8:
-      return visitor(std::uint8_t());
+      return visitor(std::type_identity<std::uint8_t>());
     case Type::Int32:
-      return visitor(std::int32_t());
+      return visitor(std::type_identity<std::int32_t>());
     case Type::UInt32:
-      return visitor(std::uint32_t());
+      return visitor(std::type_identity<std::uint32_t>());
     case Type::Int64:
-      return visitor(std::int64_t());
+      return visitor(std::type_identity<std::int64_t>());
     case Type::UInt64:
-      return visitor(std::uint64_t());
+      return visitor(std::type_identity<std::uint64_t>());
     case Type::Float16:
-      return visitor(Float16());
+      return visitor(std::type_identity<Float16>());
     case Type::BFloat16:
-      return visitor(BFloat16());
+      return visitor(std::type_identity<BFloat16>());
     case Type::Float32:
-      return visitor(float());
+      return visitor(std::type_identity<float>());
     default:
       require(type == Type::Float64, "NCCL has the type");
-      return visitor(double());
+      return visitor(std::type_identity<double>());
   }
 }
 
@@ -56,11 +56,11 @@ T combine(T a, T b, Op op) {
 }  // namespace
 
 std::size_t bytes_of(Type type) {
-  return with_element(type, [](auto element) { return sizeof(element); });
+  return with_element(type, []<class T>(std::type_identity<T>) { return sizeof(T); });
 }
 
 std::string ring_reduce(const std::vector<std::string>& inputs, Type type, Op op) {
-  return with_element(type, [&]<class T>(T) {
+  return with_element(type, [&]<class T>(std::type_identity<T>) {
     const auto term = [&](std::size_t rank, std::size_t offset) {
       T value;
       std::memcpy(&value, &inputs[rank % inputs.size()][offset], sizeof(T));

@@ -73,6 +73,7 @@ void print_gpus() {
 }  // namespace
 
 int main(int argc, char** argv) {
+  std::setvbuf(stdout, nullptr, _IOLBF, 0);  // The launcher may end it before it exits.
   try {
     const std::vector<std::string> arguments(argv + 1, argv + argc);
     arguments == std::vector<std::string>{"gpus"}

@@ -81,7 +81,7 @@ TEST_CASE("an error of NCCL's frees ranks that wait in their own code, and no ca
     if (world.rank() == 2) gpus::break_network(2);
     hold.release();
     stream.synchronize();
-    handle.wait();
+    world.rank() == 1 ? world.barrier() : handle.wait();  // Either tells that the data is spoilt.
     FAIL_CHECK("it succeeded on rank ", world.rank());
   });
   CHECK_SAYS(error, "rank 2 cannot go on with allreduce #3 (sum) at job.cpp:9: NCCL reports");

@@ -60,6 +60,7 @@ TEST_CASE("hosts run ahead of their GPUs, and nothing that waits for a call fire
       // None of these waits for the GPU.
       const ProcessGroup twin = world.split(0).value();
       require_same(twin, tensor({1}));
+      world.after(recorded).barrier();
       CHECK_FALSE((recorded.done() || followed.done() || watch.expired()));
       world.barrier();
 
@@ -230,9 +231,10 @@ TEST_CASE("the steady state allocates nothing, stages through pinned memory, and
 
 TEST_CASE("groups with the same members share a communicator") {
   run(on_gpus("nccl", 2), [](ProcessGroup& world) {
-    CHECK(rise(world, &gpus::Counts::live_communicators, [&] {
-            for (int i = 0; i < 20; ++i) world.split(0)->allreduce(tensor({i}));
-          }) == 2);
+    const auto use_groups = [&] {
+      for (int i = 0; i < 20; ++i) world.split(0)->allreduce(tensor({i}));
+    };
+    CHECK(rise(world, &gpus::Counts::live_communicators, use_groups) == 2);
   });
 }
 
@@ -262,12 +264,14 @@ TEST_CASE(
     run(on_gpus(backend, 2), [&](ProcessGroup& world) {
       const Stream stream = Stream::create(world.device());
       const Tensor data = tensor({1}).to(world.device());
-      CommHandle earlier = world.iallreduce(tensor({1}));
+      const Tensor first = data.clone();
+      CommHandle earlier = world.iallreduce(first);
       {
         const StreamScope scope(stream);
         gpus::set_capturing(stream, true);
         CHECK_FAILS(UsageError, "cannot be captured into a CUDA graph", world.allreduce(data));
         CHECK_FAILS(UsageError, "being captured", earlier.wait(stream));
+        earlier.wait();
         world.allreduce(tensor({1}));
         gpus::set_capturing(stream, false);
       }

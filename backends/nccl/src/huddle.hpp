@@ -23,8 +23,7 @@ class Huddle {
     Event taken;    ///< It has read the others' inputs.
   };
 
-  /// `world` is the party that takes the DriverTurn.
-  Huddle(int size, const void* world) : members_(size), world_(world), present_(size) {}
+  explicit Huddle(int size) : members_(size), present_(size) {}
 
   /// A launcher's stay. One that leaves by an exception makes the others throw Stopped.
   class Seat {
@@ -38,7 +37,6 @@ class Huddle {
     /// Returns once all that have not left have called it as often.
     void meet() { huddle_.arrive(nullptr); }
     const Member& operator[](int place) const { return huddle_.members_[place]; }
-    const void* world() const { return huddle_.world_; }
     /// Written by the first member before a meet(), and read after it.
     UniqueId& id() { return huddle_.id_; }
 
@@ -51,7 +49,6 @@ class Huddle {
   void release_if_complete();
 
   std::vector<Member> members_;
-  const void* world_;
   UniqueId id_{};
 
   std::mutex mutex_;

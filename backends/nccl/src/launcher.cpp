@@ -113,7 +113,7 @@ void Launcher::perform(Launch& launch, Huddle* huddle) {
   if (!for_nccl.empty() && launch.route.size() > 1 && !communicators_.has(launch.route))
     join(launch, seat ? &*seat : nullptr);
   std::optional<detail::DriverTurn> turn;
-  if (seat) turn.emplace(seat->world());
+  if (seat) turn.emplace(huddle);
 
   track.stream.wait(launch.flight->ready);
   if (for_nccl.size() < launch.calls.size())

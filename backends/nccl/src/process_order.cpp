@@ -3,6 +3,7 @@
 // back while a lower proposal is undecided. That takes one exchange, and never waits for a program.
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -23,6 +24,8 @@ struct Vote {
 Tensor words_of(Vote& vote) {
   return Tensor::wrap(&vote, {sizeof(Vote) / 8}, DType::UInt64, Device::cpu());
 }
+
+constexpr std::size_t kMaxForms = 4096;
 
 /// Sets the channels of votes apart from the groups' own.
 constexpr std::uint64_t kAside = std::uint64_t{1} << 62;
@@ -127,12 +130,29 @@ class ProcessOrder final : public Order {
     move_line(lock);
   }
 
-  /// Unchecked collectives are queued at once, in the order of their calls. But a group's first may
-  /// need a communicator, so it is checked and voted on, and holds up the later ones.
+  /// Whether NCCL has seen its like in this group. All members answer the same.
+  bool is_repeat(const Launch& launch) {
+    std::string form;
+    for (const Operation* call : launch.calls) {
+      if (!call->send_rows.empty()) return false;  // Its rows decide who talks to whom.
+      const Tensor& data = call->kind == CallKind::Scatter ? call->out : call->in;
+      const std::array<std::int64_t, 5> fields{static_cast<int>(call->kind),
+                                               static_cast<int>(call->op), call->peer,
+                                               static_cast<int>(data.dtype()), data.numel()};
+      form.append(reinterpret_cast<const char*>(fields.data()), sizeof(fields));
+    }
+    std::set<std::size_t>& seen = forms_[launch.first().group->id];
+    if (seen.size() == kMaxForms) seen.clear();
+    return !seen.insert(std::hash<std::string>()(form)).second;
+  }
+
+  /// Unchecked collectives are queued at once, in the order of their calls, and so out of order
+  /// with transfers. They must not block the launcher then. But a first of its form may make NCCL
+  /// connect, so that one is checked and voted on, and holds up the later ones.
   void move_line(std::unique_lock<std::mutex>& lock) {
     for (; !line_.empty(); line_.pop_front()) {
       const LaunchPtr next = line_.front();
-      if (known_groups_.insert(next->first().group->id).second) {
+      if (!is_repeat(*next)) {
         lock.unlock();
         return talks_.hold(next, {aside(signature_check(next->first()))},
                            [this, next] { vote_on_collectives(next); });
@@ -151,7 +171,7 @@ class ProcessOrder final : public Order {
   std::uint64_t latest_ = 0;
   std::map<std::uint64_t, Proposal> proposals_;  // By stamp.
   std::deque<LaunchPtr> line_;
-  std::set<std::uint64_t> known_groups_;
+  std::map<std::uint64_t, std::set<std::size_t>> forms_;  // By group.
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include <bit>
 #include <cstdlib>
+#include <mutex>
 #include <thread>
 
 namespace rankwise::nccl {
@@ -34,6 +35,7 @@ void* open_library() {
 }
 
 // Declares a member that is the library's function of that name.
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define RANKWISE_IMPORT(name) decltype(&::name) name = find<decltype(&::name)>(#name)
 
 class RealLibrary final : public Library {
@@ -108,6 +110,7 @@ class RealLibrary final : public Library {
   }
 
   ncclResult_t state_of(ncclComm_t comm) const {
+    const std::scoped_lock lock(polls_);
     ncclResult_t state = ncclSuccess;
     const ncclResult_t result = ncclCommGetAsyncError(comm, &state);
     return failed(result) ? result : state;
@@ -142,6 +145,7 @@ class RealLibrary final : public Library {
     return ncclInvalidArgument;
   }
 
+  mutable std::mutex polls_;  // On a communicator that does not block, a poll frees its last job.
   void* handle_ = open_library();
   RANKWISE_IMPORT(ncclGetVersion);
   int version_ = checked_version();  // Before the functions that an old one lacks.

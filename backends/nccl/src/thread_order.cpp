@@ -24,7 +24,7 @@ class ThreadOrder final : public Order {
     entered.push_back(launch);
     if (entered.size() < ranks.size()) return;
 
-    const auto huddle = std::make_shared<Huddle>(launch->route.size(), this);
+    const auto huddle = std::make_shared<Huddle>(launch->route.size());
     for (const LaunchPtr& each : entered) queues_[ranks[each->place]]->push({each, huddle});
     entered_.erase(key);
   }

@@ -10,8 +10,8 @@
 
 namespace rankwise::detail {
 
-/// Each function is one of the CUDA runtime's, and throws its error as a BackendError. Only
-/// set_device() changes the thread's current device.
+/// Each function is one of the CUDA runtime's, and throws its error as a BackendError. The
+/// thread's current device stays, unless the process has not used that one yet.
 class Cuda {
  public:
   virtual ~Cuda() = default;
