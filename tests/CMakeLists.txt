@@ -48,11 +48,19 @@ rankwise_test_program(conformance_tests
   conformance/movement_test.cpp conformance/numbers_test.cpp conformance/order_test.cpp
   conformance/reductions_test.cpp conformance/usage_test.cpp)
 target_link_libraries(conformance_tests PRIVATE dlpack::dlpack)
-foreach(backend sim sim-transfers tcp nccl nccl-copies)
+foreach(backend sim sim-transfers tcp)
   rankwise_test(conformance.${backend}
     conformance_tests --backend=${backend} --test-suite-exclude=large,kernels)
 endforeach()
-set_tests_properties(conformance.nccl-copies PROPERTIES ENVIRONMENT DOUBLE_ONE_QUEUE=1)
+# The double is slow under a sanitizer, where the sweeps over values would add no new paths.
+set(sweeps *movement_test.cpp,*reductions_test.cpp)
+foreach(backend nccl nccl-copies)
+  set(suite conformance_tests --backend=${backend} --test-suite-exclude=large,kernels)
+  rankwise_test(conformance.${backend} ${suite} --source-file-exclude=${sweeps})
+  rankwise_test(conformance.${backend}.sweeps HEAVY ${suite} --source-file=${sweeps})
+endforeach()
+set_tests_properties(conformance.nccl-copies conformance.nccl-copies.sweeps PROPERTIES
+  ENVIRONMENT DOUBLE_ONE_QUEUE=1)
 rankwise_test(conformance.kernels conformance_tests --test-suite=kernels)
 cmake_host_system_information(RESULT memory_mib QUERY TOTAL_PHYSICAL_MEMORY)
 if(memory_mib GREATER 7000)  # These need a little over 4 GiB.

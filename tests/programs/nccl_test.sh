@@ -41,7 +41,7 @@ exits 0 "${ranks[@]}" "$bin/conformance_tests" --backend=nccl --source-file='*cu
 DOUBLE_GPUS=2 exits 1 "${ranks[@]}" "$program"
 says 'too few GPUs: ranks 0 and 2 are both on cuda:0' 3
 
-for how in kill kill-late; do
+for how in kill-early kill-late; do
   for victim in 0 2; do
     exits 137 "${ranks[@]}" "$program" $how $victim
     says "PeerError: rank $victim was lost" 2

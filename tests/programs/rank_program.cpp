@@ -4,7 +4,8 @@
 //   rank_program sum                 prints "rank R of N: SUM"
 //   rank_program device              prints "rank R is on DEVICE"
 //   rank_program gpus                prints "N GPUs, NCCL VERSION", if NCCL can make a world
-//   rank_program kill-late RANK      it is killed while streams wait for calls on its device
+//   rank_program kill-early|kill-late RANK   it is killed in the first call on its device, or while
+//                                    streams wait for later ones
 //   rank_program throw RANK          that rank throws
 //   rank_program kill|exit|freeze RANK   that befalls the rank amid large transfers
 //   rank_program freeze-late RANK    it freezes when no call needs it any more
@@ -45,10 +46,13 @@ void fail(const ProcessGroup& world, const std::vector<std::string>& arguments) 
   if (how == "freeze-late") std::raise(SIGSTOP);
 }
 
-void kill_late(const ProcessGroup& world, int victim) {
+void kill_on_device(const ProcessGroup& world, int victim, bool late) {
   const Stream stream = Stream::current(world.device());
-  const Tensor data = Tensor::zeros({500'000}, DType::Float32, world.device());
-  world.allreduce(data);
+  const Tensor data = Tensor::zeros({20'000}, DType::Float32, world.device());
+  world.barrier();
+  CommHandle first = world.iallreduce(data);
+  if (world.rank() == victim && !late) std::raise(SIGKILL);
+  first.wait();
   for (int step = 0; step < 20; ++step) world.iallreduce(data).wait(stream);
   if (world.rank() == victim) std::raise(SIGKILL);
   stream.synchronize();
@@ -56,9 +60,9 @@ void kill_late(const ProcessGroup& world, int victim) {
 }
 
 void act(const ProcessGroup& world, const std::vector<std::string>& arguments) {
-  if (arguments.size() >= 2)
-    return arguments[0] == "kill-late" ? kill_late(world, std::stoi(arguments[1]))
-                                       : fail(world, arguments);
+  if (arguments.size() >= 2 && arguments[0].starts_with("kill-"))
+    return kill_on_device(world, std::stoi(arguments[1]), arguments[0] == "kill-late");
+  if (arguments.size() >= 2) return fail(world, arguments);
   if (arguments != std::vector<std::string>{"device"}) return sum(world);
   std::printf("rank %d is on %s\n", world.rank(), to_string(world.device()).c_str());
 }
