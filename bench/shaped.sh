@@ -8,11 +8,7 @@ set -euo pipefail
 source "$(dirname "$0")/../tests/programs/hosts.sh"
 
 make_hosts 4
-shape=(root tbf rate 1gbit burst 256kb latency 50ms)
-for rank in 0 1 2 3; do
-  tc -n "host$rank" qdisc add dev eth0 "${shape[@]}"
-  tc qdisc add dev "port$rank" "${shape[@]}"
-done
+shape_links 4 1gbit 256kb 50ms
 
 export RANKWISE_SECRET=bench
 for op in allreduce allgather reduce_scatter alltoall broadcast reduce sendrecv; do

@@ -1,5 +1,14 @@
+# What `calibrate` and `report` are made of, apart so that tests can call it.
+add_library(rankwise_tools STATIC
+  analysis.cpp calibrate.cpp fit.cpp least_error.cpp measurements.cpp nccl_log.cpp report.cpp
+  sweeps.cpp text.cpp timeline.cpp timeline_svg.cpp)
+rankwise_compile_options(rankwise_tools)
+target_include_directories(rankwise_tools PUBLIC .)
+target_link_libraries(rankwise_tools
+  PUBLIC rankwise::rankwise PRIVATE rankwise::sim fmt::fmt nlohmann_json::nlohmann_json)
+
 rankwise_executable(rankwise_cli bench.cpp job.cpp main.cpp processes.cpp relay.cpp spawn.cpp)
-target_link_libraries(rankwise_cli PRIVATE Boost::headers CLI11::CLI11 OpenSSL::Crypto)
+target_link_libraries(rankwise_cli PRIVATE rankwise_tools Boost::headers CLI11::CLI11 OpenSSL::Crypto)
 target_compile_definitions(rankwise_cli PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 target_compile_options(rankwise_cli PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 set_target_properties(rankwise_cli PROPERTIES OUTPUT_NAME rankwise)

@@ -7,14 +7,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cerrno>
-#include <cstdio>
 #include <rankwise/rankwise.hpp>
-#include <system_error>
 
 #include "rankwise/detail/launcher.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/units.hpp"
+#include "text.hpp"
 
 namespace rankwise::cli {
 namespace {
@@ -103,12 +101,9 @@ Seconds measure(const ProcessGroup& world, const Op& op, std::int64_t elements, 
 }
 
 void print_line(bool csv, const std::array<std::string, 6>& cells) {
-  if (csv) {
-    fmt::print("{}\n", fmt::join(cells, ","));
-  } else {
-    fmt::print("{:14} {:>13}\n", cells[0], fmt::join(cells.begin() + 1, cells.end(), " "));
-  }
-  if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "stdout");
+  print(csv ? fmt::format("{}\n", fmt::join(cells, ","))
+            : fmt::format("{:14} {:>13}\n", cells[0],
+                          fmt::join(cells.begin() + 1, cells.end(), " ")));
 }
 
 }  // namespace

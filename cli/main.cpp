@@ -1,15 +1,16 @@
 #include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
-#include <cerrno>
 #include <cstdio>
-#include <system_error>
 
 #include "bench.hpp"
+#include "calibrate.hpp"
 #include "job.hpp"
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/launcher.hpp"
 #include "rankwise/errors.hpp"
+#include "report.hpp"
+#include "text.hpp"
 
 namespace {
 
@@ -17,16 +18,32 @@ int check_config(const std::string& file) {
   using namespace rankwise;
   const Config config = Config::load(file);
   try {
-    fmt::print("{}\n", detail::resolve(config).to_json());
+    cli::print(detail::resolve(config).to_json() + "\n");
   } catch (const ConfigError& error) {
     throw ConfigError(fmt::format("{}: {}", file, error.what()));
   }
-  if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "stdout");
   return 0;
 }
 
+CLI::App* add_calibrate(CLI::App& app, rankwise::cli::Calibration& options) {
+  CLI::App* command = app.add_subcommand("calibrate", "Fit a cluster file to measurements");
+  command->add_option("FILES", options.files, "nccl-tests' output, or that of bench --csv")
+      ->required();
+  command->add_option("-o,--output", options.output, "The cluster file (default: standard output)");
+  command->add_option("--like", options.like,
+                      "The preset or file to start from (default: the nearest preset)");
+  command->add_option("--ranks-per-node", options.ranks_per_node, "For tables, which do not say")
+      ->check(CLI::Range(1, rankwise::detail::kMaxWorldSize));
+  command->add_option("--op", options.op, "The call, for logs that do not tell");
+  command->add_flag("--keep-bandwidths", options.keep_bandwidths,
+                    "Fit only what software makes of them");
+  command->add_flag("--leave-out", options.leave_out, "Judge each sweep by a fit without it");
+  command->add_option("--svg", options.svg, "Plot measured and predicted times to this file");
+  return command;
+}
+
 int dispatch(int argc, char** argv) {
-  CLI::App app("Starts, checks and times Rankwise worlds.", "rankwise");
+  CLI::App app("Starts, checks, times and explains Rankwise worlds.", "rankwise");
   app.set_version_flag("--version", RANKWISE_VERSION);
   app.require_subcommand(1);
 
@@ -58,6 +75,14 @@ int dispatch(int argc, char** argv) {
       ->capture_default_str();
   timing->add_flag("--csv", bench.csv, "Print comma-separated values");
 
+  rankwise::cli::Calibration calibration;
+  const CLI::App* calibrate = add_calibrate(app, calibration);
+
+  std::string svg;
+  CLI::App* report = app.add_subcommand("report", "Say where a trace's time goes");
+  report->add_option("TRACE", file, "The file that the config's \"trace\" named")->required();
+  report->add_option("--svg", svg, "Draw the ranks' timeline to this file");
+
   // What follows "--" is the program's, and must reach it untouched by CLI11's syntax for lists.
   char** const end = argv + argc;
   char** const dashes = argc > 1 && argv[1] == std::string_view("run")
@@ -66,10 +91,10 @@ int dispatch(int argc, char** argv) {
   CLI11_PARSE(app, static_cast<int>(dashes - argv), argv);
 
   if (*check) return check_config(file);
-  if (*timing) {
-    rankwise::cli::run_bench(bench);
-    return 0;
-  }
+  if (*timing) rankwise::cli::run_bench(bench);
+  if (*calibrate) rankwise::cli::calibrate(calibration);
+  if (*report) rankwise::cli::report(file, svg);
+  if (!*run) return 0;
   if (!job.command.empty() || end - dashes < 2) {
     throw std::runtime_error("name the program after \"--\": rankwise run -n 4 -- PROGRAM ARGS...");
   }

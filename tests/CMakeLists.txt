@@ -15,8 +15,8 @@ rankwise_compile_options(test_support)
 target_include_directories(test_support PUBLIC support)
 target_link_libraries(test_support PUBLIC gpu_double rankwise::sim doctest::doctest)
 
-set(launcher_variables OMPI_COMM_WORLD_RANK PMI_RANK RANK RANKWISE_CONFIG RANKWISE_SECRET
-  RANKWISE_WORLD_SIZE SLURM_PROCID TORCHELASTIC_USE_AGENT_STORE)
+set(launcher_variables OMPI_COMM_WORLD_RANK PMI_RANK RANK RANKWISE_CONFIG RANKWISE_LOG
+  RANKWISE_SECRET RANKWISE_WORLD_SIZE SLURM_PROCID TORCHELASTIC_USE_AGENT_STORE)
 list(TRANSFORM launcher_variables APPEND "=unset:")
 
 # Tests labelled "heavy" are left out of unoptimised and sanitized runs.
@@ -43,7 +43,7 @@ endfunction()
 # One suite for every backend.
 rankwise_test_program(conformance_tests
   conformance/async_test.cpp conformance/cuda_tensor_test.cpp conformance/cuda_test.cpp
-  conformance/diagnosis_test.cpp conformance/failures_test.cpp
+  conformance/diagnosis_test.cpp conformance/events_test.cpp conformance/failures_test.cpp
   conformance/groups_test.cpp conformance/large_test.cpp conformance/launch_test.cpp
   conformance/movement_test.cpp conformance/numbers_test.cpp conformance/order_test.cpp
   conformance/reductions_test.cpp conformance/usage_test.cpp)
@@ -71,16 +71,18 @@ if(memory_mib GREATER 7000)  # These need a little over 4 GiB.
 endif()
 
 rankwise_test_program(unit_tests
+  unit/calibrate_test.cpp unit/cluster_test.cpp
   unit/config_test.cpp unit/data_parallel_test.cpp unit/diagnosis_test.cpp unit/dlpack_test.cpp
   unit/explore_test.cpp unit/fault_test.cpp unit/fold_test.cpp unit/fuzz_test.cpp
   unit/gpu_failure_test.cpp unit/launcher_test.cpp unit/link_test.cpp
   unit/optimizers_test.cpp unit/outside_backend_test.cpp unit/property_test.cpp unit/race_test.cpp
   unit/rendezvous_test.cpp unit/sampler_test.cpp unit/sim_test.cpp unit/stream_test.cpp
-  unit/tensor_test.cpp)
+  unit/tensor_test.cpp unit/trace_test.cpp)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/backends/tcp/src)
-target_link_libraries(unit_tests PRIVATE rankwise::tcp Boost::headers dlpack::dlpack
+target_compile_definitions(unit_tests PRIVATE RANKWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(unit_tests PRIVATE rankwise_tools rankwise::tcp Boost::headers dlpack::dlpack
   nlohmann_json::nlohmann_json rapidcheck)
-set(suites config gpu property sim tcp tensor train)
+set(suites config gpu property sim tcp tensor timing train)
 foreach(suite IN LISTS suites)
   rankwise_test(unit.${suite} unit_tests --test-suite=${suite})
 endforeach()
@@ -116,6 +118,7 @@ function(rankwise_on_double program)
 endfunction()
 
 set(bin ${PROJECT_BINARY_DIR}/bin)
+rankwise_test(timing ${programs}/timing_test.sh ${PROJECT_SOURCE_DIR} ${bin})
 rankwise_on_double(rank_program)
 rankwise_test(nccl.processes ${programs}/nccl_test.sh ${PROJECT_SOURCE_DIR} ${bin})
 if(rankwise_has_nccl)

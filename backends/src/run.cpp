@@ -32,6 +32,7 @@ Backend find_backend(const Config& config) {
 
 /// The ranks that this process plays.
 Ranks connect(const Config& config) {
+  const std::shared_ptr<detail::Listeners> listeners = detail::find_listeners(config);
   Primitives primitives = find_backend(config)(config);
   const auto everyone = std::make_shared<std::vector<int>>(config.world_size.value_or(1));
   std::iota(everyone->begin(), everyone->end(), 0);
@@ -47,7 +48,8 @@ Ranks connect(const Config& config) {
     const int rank = config.rank.value_or(static_cast<int>(ranks.size()));
     if (config.backends.contains(config.backend))
       primitive = detail::with_staging(std::move(primitive), Device::cpu());
-    ranks.push_back(std::make_shared<detail::Rank>(std::move(primitive), config, rank, everyone));
+    ranks.push_back(
+        std::make_shared<detail::Rank>(std::move(primitive), config, rank, everyone, listeners));
   }
   return ranks;
 }

@@ -70,6 +70,7 @@ Task run_collective(Rounds& rounds) {
   const Operation& call = rounds.call();
   switch (call.kind) {
     case CallKind::Barrier:
+      rounds.name_algorithm("dissemination");
       return in_turn(agree(rounds), finish(rounds));
     case CallKind::AllReduce:
       return allreduce(rounds);

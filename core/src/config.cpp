@@ -6,40 +6,32 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/units.hpp"
-#include "rankwise/errors.hpp"
+#include "require_value.hpp"
 
 namespace rankwise::detail {
 namespace {
 
 using namespace std::chrono_literals;
 
-template <class Value>
-void require(bool holds, std::string_view key, const Value& value, std::string_view what_fits) {
-  if (!holds) {
-    throw ConfigError(fmt::format("{} is {}, but must be {}", quote(key), value, what_fits));
-  }
-}
-
 void require_one_of(std::string_view key, const std::string& value,
                     const std::vector<std::string>& choices) {
-  require(std::ranges::find(choices, value) != choices.end(), key, quote(value),
-          fmt::format("one of {}", fmt::join(choices, ", ")));
+  require_value(std::ranges::find(choices, value) != choices.end(), key, quote(value),
+                fmt::format("one of {}", fmt::join(choices, ", ")));
 }
 
 void require_duration(std::string_view key, std::chrono::nanoseconds value) {
-  require(value >= 0s && value <= 10'000h, key, format_duration(value), "from 0 to 10000h");
+  require_value(value >= 0s && value <= 10'000h, key, format_duration(value), "from 0 to 10000h");
 }
 
 /// Each kind takes only the keys that it acts on.
 void validate_keys(const Fault& fault, const std::string& path) {
   using enum Fault::Kind;
   const auto kind = static_cast<std::size_t>(fault.kind);
-  require(kind < kFaultKinds.size(), path + ".kind", kind, "a Fault::Kind");
+  require_value(kind < kFaultKinds.size(), path + ".kind", kind, "a Fault::Kind");
   const auto allow = [&](std::string_view key, bool given, bool allowed) {
     if (!given || allowed) return;
     throw ConfigError(fmt::format("{} has {}, which a {} does not take", quote(path), quote(key),
@@ -62,32 +54,39 @@ void validate_keys(const Fault& fault, const std::string& path) {
 void validate(const Fault& fault, const std::string& path, int size) {
   validate_keys(fault, path);
   const std::string ranks = fmt::format("from 0 to {}", size - 1);
-  require(fault.rank >= 0 && fault.rank < size, path + ".rank", fault.rank, ranks);
+  require_value(fault.rank >= 0 && fault.rank < size, path + ".rank", fault.rank, ranks);
   if (const std::optional<int> peer = fault.peer) {
-    require(*peer >= 0 && *peer < size && *peer != fault.rank, path + ".peer", *peer,
-            *peer == fault.rank ? "another rank" : ranks);
+    require_value(*peer >= 0 && *peer < size && *peer != fault.rank, path + ".peer", *peer,
+                  *peer == fault.rank ? "another rank" : ranks);
   }
-  require(fault.at_call.value_or(1) >= 1, path + ".at_call", fault.at_call.value_or(1),
-          "at least 1");
-  require(fault.bit.value_or(0) >= 0, path + ".bit", fault.bit.value_or(0), "at least 0");
+  require_value(fault.at_call.value_or(1) >= 1, path + ".at_call", fault.at_call.value_or(1),
+                "at least 1");
+  require_value(fault.bit.value_or(0) >= 0, path + ".bit", fault.bit.value_or(0), "at least 0");
   require_duration(path + ".at_time", fault.at_time.value_or(0s));
   require_duration(path + ".duration", fault.duration.value_or(0s));
   const double factor = fault.factor.value_or(1);
-  require(factor >= 1 && factor <= 1e9, path + ".factor", factor, "from 1 to 1e9");
+  require_value(factor >= 1 && factor <= 1e9, path + ".factor", factor, "from 1 to 1e9");
 }
 
 void validate(const Config::Sim& sim, int size) {
-  const auto [latency, bandwidth] = sim.cluster;
-  require(latency >= 0s && latency <= 1h, "sim.cluster.latency", format_duration(latency),
-          "from 0 to 1h");
-  require(bandwidth >= 1 && std::isfinite(bandwidth), "sim.cluster.bandwidth",
-          fmt::format("{}B/s", bandwidth), "finite and at least 1B/s");
-  require(sim.jitter >= 0 && sim.jitter <= 1000, "sim.jitter", sim.jitter, "from 0 to 1000");
-  require(sim.stuck_after >= 1ms && sim.stuck_after <= 10'000h, "sim.stuck_after",
-          format_duration(sim.stuck_after), "from 1ms to 10000h");
+  detail::validate(sim.cluster, "sim.cluster.");
+  const int per_node = sim.ranks_per_node.value_or(sim.cluster.ranks_per_node);
+  require_value(per_node >= 1 && per_node <= kMaxWorldSize, "sim.ranks_per_node", per_node,
+                fmt::format("from 1 to {}", kMaxWorldSize));
+  require_value(sim.jitter >= 0 && sim.jitter <= 1000, "sim.jitter", sim.jitter, "from 0 to 1000");
+  require_value(sim.stuck_after >= 1ms && sim.stuck_after <= 10'000h, "sim.stuck_after",
+                format_duration(sim.stuck_after), "from 1ms to 10000h");
   for (std::size_t i = 0; i < sim.faults.size(); ++i) {
     validate(sim.faults[i], fmt::format("sim.faults[{}]", i), size);
   }
+}
+
+void require_room(const Config::Sim& sim, int size) {
+  if (!sim.cluster.nodes) return;
+  const std::int64_t per_node = sim.ranks_per_node.value_or(sim.cluster.ranks_per_node);
+  require_value(
+      size <= *sim.cluster.nodes * per_node, "world_size", size,
+      fmt::format("at most the cluster's {} nodes of {} ranks", *sim.cluster.nodes, per_node));
 }
 
 }  // namespace
@@ -105,15 +104,20 @@ void validate(const Config& config) {
   require_one_of("device", config.device, {"auto", "cpu", "cuda"});
 
   const int size = config.world_size.value_or(kMaxWorldSize);
-  require(size >= 1 && size <= kMaxWorldSize, "world_size", size,
-          fmt::format("from 1 to {}", kMaxWorldSize));
+  require_value(size >= 1 && size <= kMaxWorldSize, "world_size", size,
+                fmt::format("from 1 to {}", kMaxWorldSize));
   const int rank = config.rank.value_or(0);
-  require(rank >= 0 && rank < size, "rank", rank, fmt::format("from 0 to {}", size - 1));
-  require(config.timeout > 0s && config.timeout <= 10'000h, "timeout",
-          format_duration(config.timeout), "above 0 and at most 10000h");
+  require_value(rank >= 0 && rank < size, "rank", rank, fmt::format("from 0 to {}", size - 1));
+  require_value(config.timeout > 0s && config.timeout <= 10'000h, "timeout",
+                format_duration(config.timeout), "above 0 and at most 10000h");
 
   // Another backend may run the same file on fewer ranks than its faults name.
   validate(config.sim, config.backend == "sim" ? size : kMaxWorldSize);
+  if (config.backend == "sim") require_room(config.sim, config.world_size.value_or(1));
+  const std::int64_t least = kLeastTraceBytes * config.world_size.value_or(1);
+  require_value(config.trace.empty() || config.trace_limit >= least, "trace_limit",
+                config.trace_limit,
+                fmt::format("at least {} bytes for each rank", kLeastTraceBytes));
   if (!config.tcp.address.empty()) parse_address(config.tcp.address, "\"tcp.address\"");
 }
 

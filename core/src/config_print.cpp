@@ -1,7 +1,6 @@
 // Config to JSON.
 
-#include <nlohmann/json.hpp>
-
+#include "cluster_json.hpp"
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/units.hpp"
 
@@ -25,8 +24,11 @@ Ordered json_of(const Fault& fault) {
 
 Ordered json_of(const Config::Sim& sim) {
   Ordered json;
-  json["cluster"] = {{"latency", format_duration(sim.cluster.latency)},
-                     {"bandwidth", sim.cluster.bandwidth}};
+  json["cluster"] = detail::json_of(sim.cluster);
+  for (const std::string& name : Cluster::presets()) {
+    if (sim.cluster == Cluster::preset(name)) json["cluster"] = name;
+  }
+  if (sim.ranks_per_node) json["ranks_per_node"] = *sim.ranks_per_node;
   json["jitter"] = sim.jitter;
   json["faults"] = Ordered::array();
   for (const Fault& fault : sim.faults) json["faults"].push_back(json_of(fault));
@@ -43,6 +45,8 @@ Ordered json_of(const Config& config) {
   json["seed"] = config.seed;
   json["device"] = config.device;
   json["check_finite"] = config.check_finite;
+  if (!config.trace.empty()) json["trace"] = config.trace.string();
+  json["trace_limit"] = config.trace_limit;
   json["sim"] = json_of(config.sim);
   if (!config.tcp.address.empty()) json["tcp"]["address"] = config.tcp.address;
   if (!config.tcp.interface.empty()) json["tcp"]["interface"] = config.tcp.interface;
@@ -65,12 +69,12 @@ void drop_equal(Ordered& json, const Ordered& defaults) {
 
 }  // namespace
 
-std::string Config::to_json() const { return json_of(*this).dump(2); }
+std::string Config::to_json() const { return detail::dump_json(json_of(*this), 2); }
 
 std::string detail::brief_json(const Config& config) {
-  Ordered json = json_of(config);
-  drop_equal(json, json_of(Config()));
-  return json.dump();
+  Ordered json = rankwise::json_of(config);
+  drop_equal(json, rankwise::json_of(Config()));
+  return dump_json(json);
 }
 
 }  // namespace rankwise

@@ -46,7 +46,18 @@ void ProcessGroup::elapse(std::chrono::nanoseconds duration) const {
     throw UsageError(
         fmt::format("elapse({}): time cannot run backward", detail::format_duration(duration)));
   }
-  member_->rank()->primitive().elapse(duration);
+  member_->rank()->elapse(duration);
+}
+
+Span::Span(const ProcessGroup& group, std::string_view name) {
+  if (!group.member_->rank()->traced()) return;
+  rank_ = group.member_->rank();
+  name_ = name.substr(0, Tensor::kMaxNameBytes);
+  start_ = group.now();
+}
+
+Span::~Span() {
+  if (rank_) rank_->end_span(std::move(name_), start_);
 }
 
 std::optional<ProcessGroup> ProcessGroup::split(int color, int key, std::string name,

@@ -14,8 +14,10 @@
 namespace rankwise::detail {
 
 Rank::Rank(std::unique_ptr<CommunicationPrimitive> primitive, const Config& config, int rank,
-           std::shared_ptr<const std::vector<int>> everyone)
+           std::shared_ptr<const std::vector<int>> everyone,
+           const std::shared_ptr<Listeners>& listeners)
     : primitive_(std::move(primitive)),
+      tracer_(listeners ? std::make_unique<Tracer>(listeners, rank, *primitive_) : nullptr),
       rank_(rank),
       everyone_(std::move(everyone)),
       timeout_(config.timeout),
@@ -36,12 +38,15 @@ CommunicationPrimitive& Rank::primitive() const {
 Pending Rank::submit(std::vector<Operation> operations, bool blocking) {
   if (!operations.front().host_only) release_handed_over();  // Freeing may wait for the GPU.
   if (std::exception_ptr cause = primitive().failure()) return {.error = std::move(cause)};
+  if (tracer_) Tracer::prepare(operations);
   auto request = std::make_shared<Request>(std::move(operations), blocking);
   const std::vector<Operation>& calls = request->operations();
   try {
     const auto error = check_finite_ ? find_non_finite(calls) : std::nullopt;
     if (!error || (simulated_ && conflicts_in_flight(calls))) {
+      const auto time = tracer_ ? primitive_->now() : std::chrono::nanoseconds();
       primitive_->submit(request);
+      if (tracer_) tracer_->made(*request, time);
       return {.request = std::move(request)};
     }
     primitive_->abort(std::make_exception_ptr(*error));
@@ -77,7 +82,9 @@ CommHandle Rank::start(std::vector<Operation> operations) {
 }
 
 void Rank::wait(Pending& pending) {
-  if (pending.request) wait_until(pending, primitive_->now() + timeout_);
+  if (!pending.request) return;
+  const std::chrono::nanoseconds start = primitive_->now();
+  wait_until(pending, start, start + timeout_);
 }
 
 void Rank::wait(Pending& pending, const Stream& stream) {
@@ -86,10 +93,11 @@ void Rank::wait(Pending& pending, const Stream& stream) {
     throw UsageError("a stream that is being captured into a CUDA graph cannot wait for a call");
   }
   if (!pending.request) return;
-  const std::chrono::nanoseconds deadline = primitive_->now() + timeout_;
-  if (!on_gpu || !primitive_->hand_over(*pending.request, stream, deadline)) {
-    return wait_until(pending, deadline);
+  const std::chrono::nanoseconds start = primitive_->now();
+  if (!on_gpu || !primitive_->hand_over(*pending.request, stream, start + timeout_)) {
+    return wait_until(pending, start, start + timeout_);
   }
+  if (tracer_) tracer_->waited(*pending.request, start, primitive_->now());
   pending.handed_over = true;
   handed_over_.insert(unwaited_.extract(pending.id));
 }
@@ -110,11 +118,18 @@ Stream& Rank::stream_in(std::map<int, Stream>& streams, Device device) {
   return streams[key];
 }
 
-void Rank::wait_until(Pending& pending, std::chrono::nanoseconds deadline) {
+void Rank::wait_until(Pending& pending, std::chrono::nanoseconds start,
+                      std::chrono::nanoseconds deadline) {
   primitive_->wait(*pending.request, deadline);
   if (const std::exception_ptr error = pending.request->error()) {
     primitive_->abort(error);
     pending.error = primitive_->failure();
+  }
+  if (tracer_) {
+    const std::chrono::nanoseconds end = primitive_->now();
+    tracer_->waited(*pending.request, start, end);
+    tracer_->ended(*pending.request, end);
+    heed_tracer();
   }
   if (involves_others(*pending.request)) ++finished_calls_;
   pending.request.reset();
@@ -129,8 +144,35 @@ void Rank::poll(Pending& pending) {
     pending.finished_calls = finished_calls_;
   }
   const std::chrono::nanoseconds deadline = *pending.deadline;
+  const std::chrono::nanoseconds start = primitive_->now();
   primitive_->poll(*pending.request, deadline);
-  if (pending.request->finished() || primitive_->now() >= deadline) wait_until(pending, deadline);
+  const std::chrono::nanoseconds end = primitive_->now();
+  if (tracer_ && simulated_) tracer_->waited(*pending.request, start, end);
+  if (pending.request->finished() || end >= deadline) wait_until(pending, end, deadline);
+}
+
+void Rank::elapse(std::chrono::nanoseconds duration) {
+  if (!tracer_ || !simulated_) return primitive().elapse(duration);
+  const std::chrono::nanoseconds start = primitive_->now();
+  primitive_->elapse(duration);
+  tracer_->took(TraceEvent::Kind::Compute, "compute", start, primitive_->now());
+  heed_tracer();
+}
+
+void Rank::end_span(std::string name, std::chrono::nanoseconds start) {
+  if (!tracer_) return;
+  tracer_->took(TraceEvent::Kind::Span, std::move(name), start, primitive_->now());
+  heed_tracer();
+}
+
+void Rank::heed_tracer() {
+  try {
+    if (const std::exception_ptr error = tracer_->take_error()) std::rethrow_exception(error);
+  } catch (const std::exception& error) {
+    give_up(fmt::format("its on_event threw: {}", error.what()));
+  } catch (...) {
+    give_up("its on_event threw something that is not a std::exception");
+  }
 }
 
 void Rank::abandon(Pending& pending) {
@@ -163,8 +205,10 @@ std::exception_ptr Rank::close() {
       wait(*oldest);
     }
   }
+  const std::chrono::nanoseconds end = primitive_->now();
   primitive_->close();
   failure_ = primitive_->failure();
+  if (tracer_) std::exchange(tracer_, nullptr)->close(end, failure_);
   primitive_.reset();
   return failure_;
 }

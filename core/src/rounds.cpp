@@ -1,8 +1,10 @@
 #include "rounds.hpp"
 
+#include <algorithm>
 #include <memory>
 
 #include "rankwise/detail/signature.hpp"
+#include "rankwise/detail/thresholds.hpp"
 
 namespace rankwise::detail {
 
@@ -35,6 +37,16 @@ void Rounds::add(CallKind kind, const Tensor& data, int peer) {
   transfer.channel = collective_channel(*call_.group);
   transfer.part_of = &call_;
   transfer.shared_envelope = envelope_;
+  if (!under_way_) transfer.times = call_.times;
+}
+
+// A call waits until the last of its transfers has met its partner. But once large pieces move, a
+// partner is late only because of those.
+std::vector<Operation> Rounds::take_transfers() {
+  if (call_.times && std::max(call_.in.bytes(), call_.out.bytes()) > kTreeLimitBytes) {
+    for (const Operation& transfer : transfers_) under_way_ = under_way_ || transfer.in.numel() > 0;
+  }
+  return std::exchange(transfers_, {});
 }
 
 std::vector<Tensor> Rounds::scratch(int count, std::int64_t elements, DType dtype) {

@@ -31,6 +31,9 @@ class Rounds {
   void send(const Tensor& data, int to) { add(CallKind::Send, data, to); }
   void recv(const Tensor& data, int from) { add(CallKind::Recv, data, from); }
 
+  /// For traces, unless it is "direct".
+  void name_algorithm(std::string_view name) { algorithm_ = name; }
+
   struct RoundEnd {
     Rounds& rounds;
     bool await_ready() const { return rounds.transfers_.empty(); }
@@ -45,7 +48,8 @@ class Rounds {
   static std::size_t scratch_bytes(int count, std::size_t bytes_each);
 
   // For whoever runs the algorithm.
-  std::vector<Operation> take_transfers() { return std::exchange(transfers_, {}); }
+  std::vector<Operation> take_transfers();
+  std::string_view algorithm() const { return algorithm_; }
   std::coroutine_handle<> paused() const { return paused_; }
 
  private:
@@ -55,6 +59,8 @@ class Rounds {
   Tensor& scratch_;
   std::size_t chunk_bytes_;
   std::string envelope_;
+  std::string_view algorithm_ = "direct";
+  bool under_way_ = false;
   std::vector<Operation> transfers_;
   std::coroutine_handle<> paused_;
 };

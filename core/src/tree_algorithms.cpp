@@ -18,6 +18,7 @@ Task agree(Rounds& r) {
 }
 
 Task tree_broadcast(Rounds& r, Tensor data, int root) {
+  r.name_algorithm("tree");
   const int n = r.size();
   const int place = (r.rank() - root + n) % n;
   const auto subtree = static_cast<int>(place == 0 ? std::bit_ceil<unsigned>(n) : place & -place);
@@ -32,6 +33,7 @@ Task tree_broadcast(Rounds& r, Tensor data, int root) {
 }
 
 Task exchange_allreduce(Rounds& r) {
+  r.name_algorithm("doubling");
   const Tensor data = flat(r.call().in);
   const int other = 1 - r.rank();
   std::vector<Tensor> inputs = r.scratch(2, data.numel(), data.dtype());
@@ -43,6 +45,7 @@ Task exchange_allreduce(Rounds& r) {
 }
 
 Task doubling_allreduce(Rounds& r) {
+  r.name_algorithm("doubling");
   const Tensor data = flat(r.call().in);
   const int me = r.rank();
   std::vector<Tensor> pair = r.scratch(2, data.numel(), accumulator_of(data.dtype()));
@@ -66,6 +69,7 @@ Task doubling_allreduce(Rounds& r) {
 }
 
 Task tree_reduce(Rounds& r, int root) {
+  r.name_algorithm("tree");
   const Tensor data = flat(r.call().in);
   const ReduceOp op = r.call().op;
   const std::vector<Tensor> pair = r.scratch(2, data.numel(), accumulator_of(data.dtype()));

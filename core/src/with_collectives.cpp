@@ -95,6 +95,10 @@ class WithCollectives final : public CommunicationPrimitive {
         queue->second.pop_front();
       }
     }
+    if (const std::shared_ptr<CallTimes>& times = run.posted.call->times; times && !run.error) {
+      times->finished = now();
+      times->algorithm = run.rounds.algorithm();
+    }
     run.posted.request->complete(run.error);
     return next;
   }

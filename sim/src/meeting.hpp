@@ -1,11 +1,9 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <vector>
 
 #include "race_guard.hpp"
-#include "rankwise/config.hpp"
 #include "rankwise/detail/posted.hpp"
 
 namespace rankwise::sim {
@@ -22,9 +20,6 @@ void check_agreement(const Meeting& meeting);
 /// Throws a RaceError if a member writes memory that another uses.
 void check_own_memory(const Meeting& meeting,
                       const std::function<const Originals&(int rank)>& originals);
-
-/// How long the meeting takes on the cluster.
-std::chrono::duration<double> cost(const Meeting& meeting, const Config::Cluster& cluster);
 
 /// Writes every call's output.
 void move_data(const Meeting& meeting);

@@ -122,14 +122,12 @@ detail::Reports World::reports(Occasion occasion) const {
     return open;
   };
   for (const Posted& posted : matcher_.calls()) add(posted);
-  for (const auto& [key, event] : events_) {
-    const auto* passage = std::get_if<Passage>(&event);
-    if (passage == nullptr) continue;
+  for (const auto& [id, passage] : traffic_.passages()) {
     std::vector<int> holders;
-    for (const Posted& member : passage->meeting) {
-      seats_[member.rank()].faults.add_holders(passage->meeting, now_, holders);
+    for (const Posted& member : passage.meeting) {
+      seats_[member.rank()].faults.add_holders(passage.meeting, now_, holders);
     }
-    for (const Posted& member : passage->meeting) add(member).held_by = holders;
+    for (const Posted& member : passage.meeting) add(member).held_by = holders;
   }
   return reports;
 }

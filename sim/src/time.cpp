@@ -5,15 +5,35 @@
 
 namespace rankwise::sim {
 
+namespace {
+
+/// The factor that holds at `time`, and until when.
+std::pair<double, Time> pace_at(Time time, std::span<const Slowdown> slowdowns) {
+  double factor = 1;
+  Time change = kEndOfTime + Time(1);
+  for (const Slowdown& slowdown : slowdowns) {
+    if (slowdown.end <= time) continue;
+    if (slowdown.begin <= time) factor = std::max(factor, slowdown.factor);
+    change = std::min(change, slowdown.begin <= time ? slowdown.end : slowdown.begin);
+  }
+  return {factor, change};
+}
+
+}  // namespace
+
+Work work_done(Time start, Time end, std::span<const Slowdown> slowdowns) {
+  Work done{};
+  while (start < end) {
+    const auto [factor, change] = pace_at(start, slowdowns);
+    done += Work(std::min(change, end) - start) / factor;
+    start = change;
+  }
+  return done;
+}
+
 Time finish_time(Time start, Work work, std::span<const Slowdown> slowdowns) {
   while (start <= kEndOfTime) {
-    double factor = 1;
-    Time change = kEndOfTime + Time(1);
-    for (const Slowdown& slowdown : slowdowns) {
-      if (slowdown.end <= start) continue;
-      if (slowdown.begin <= start) factor = std::max(factor, slowdown.factor);
-      change = std::min(change, slowdown.begin <= start ? slowdown.end : slowdown.begin);
-    }
+    const auto [factor, change] = pace_at(start, slowdowns);
     if (!std::isinf(factor)) {
       const Work needed(std::round(work.count() * factor));
       if (needed <= change - start) {

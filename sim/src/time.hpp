@@ -26,6 +26,9 @@ struct Slowdown {
 /// counts.
 Time finish_time(Time start, Work work, std::span<const Slowdown> slowdowns);
 
+/// How much work is done between two times.
+Work work_done(Time start, Time end, std::span<const Slowdown> slowdowns);
+
 /// Stretches times at random, the same way for each seed and stream.
 class Jitter {
  public:

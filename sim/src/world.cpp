@@ -8,6 +8,15 @@
 #include "rankwise/detail/units.hpp"
 
 namespace rankwise::sim {
+namespace {
+
+Cluster cluster_of(const Config::Sim& sim) {
+  Cluster cluster = sim.cluster;
+  cluster.ranks_per_node = sim.ranks_per_node.value_or(cluster.ranks_per_node);
+  return cluster;
+}
+
+}  // namespace
 
 World::World(const Config& config)
     : config_(config.sim),
@@ -15,6 +24,7 @@ World::World(const Config& config)
       seats_(config.world_size.value_or(1)),
       running_(seats_.size()),
       matcher_(static_cast<int>(seats_.size())),
+      traffic_(cluster_of(config.sim)),
       ready_(seats_.size()) {
   std::iota(ready_.begin(), ready_.end(), 0);
   for (const Fault& fault : config_.faults) seats_.at(fault.rank).faults.add(fault);
@@ -89,10 +99,12 @@ void World::admit(int rank) {
       deadlines_.emplace(seat.deadline, rank);
       return;
     case Pause::Sleep:
-      return add_event(seat.deadline, rank, Wake());
+      add_event(seat.deadline, rank, Wake());
+      return;
     case Pause::Abort:
     case Pause::Crash:
-      return add_event(seat.clock, rank, Failure{seat.cause, seat.pause == Pause::Crash});
+      add_event(seat.clock, rank, Failure{seat.cause, seat.pause == Pause::Crash});
+      return;
     case Pause::Finish:
       if (seat.faults.crash_time() != kNever) --crashes_ahead_;
       if (seat.faults.crash_time() > seat.clock) events_.erase(crash_key(rank));
@@ -102,8 +114,8 @@ void World::admit(int rank) {
   }
 }
 
-void World::add_event(Time time, int rank, Event event) {
-  events_.emplace(EventKey(time, rank, ++events_added_), std::move(event));
+World::EventKey World::add_event(Time time, int rank, Event event) {
+  return events_.emplace(EventKey(time, rank, ++events_added_), std::move(event)).first->first;
 }
 
 void World::add_calls(Time time, int rank, const std::shared_ptr<Request>& request) {
@@ -126,27 +138,18 @@ void World::play_next_instant() {
     }
   }
   while (!events_.empty() && std::get<Time>(events_.begin()->first) == now_) play_first_event();
+  reshare_links();
 }
 
-// Whatever throws here, every unfinished call is still in the matcher or among the events, where
-// fail() finds it.
+// Whatever throws here, every unfinished call is still in the matcher, in the traffic or among the
+// events, where fail() finds it.
 void World::play_first_event() {
   const int rank = std::get<int>(events_.begin()->first);
-  const auto* passage = std::get_if<Passage>(&events_.begin()->second);
-  // A fault that began meanwhile may have put off the meeting's end.
-  const Time end = passage != nullptr ? end_of(*passage) : now_;
-  if (passage != nullptr && end == now_) move_data(passage->meeting);
-
   Event event = std::move(events_.extract(events_.begin()).mapped());
-  if (end > now_) {
-    add_event(end, rank, std::move(event));
-  } else if (auto* posted = std::get_if<Posted>(&event)) {
+  if (auto* posted = std::get_if<Posted>(&event)) {
     post(std::move(*posted));
-  } else if (const auto* ended = std::get_if<Passage>(&event)) {
-    for (const Posted& member : ended->meeting) {
-      seats_[member.rank()].faults.corrupt(*member.call, ended->meeting);
-    }
-    for (const Posted& member : ended->meeting) complete(member);
+  } else if (auto* const* passage = std::get_if<Passage*>(&event)) {
+    end_phase(**passage);
   } else if (const auto* failure = std::get_if<Failure>(&event)) {
     if (failure->crash && config_.on_crash) config_.on_crash(rank);
     std::rethrow_exception(failure->cause);
@@ -159,9 +162,8 @@ void World::post(Posted posted) {
   seats_[posted.rank()].last_call = detail::signature_of(*posted.call);
   const std::vector<Meeting> meetings = matcher_.post(std::move(posted));
   for (const Meeting& meeting : meetings) {
-    Passage passage{meeting, now_, jitter_(cost(meeting, config_.cluster))};
-    const Time end = end_of(passage);
-    add_event(end, meeting.front().rank(), std::move(passage));
+    Passage& passage = traffic_.add(meeting, now_, jitter_);
+    if (passage.phase != Passage::Phase::Queued) expect_end(passage);
   }
   for (const Meeting& meeting : meetings) {
     check_agreement(meeting);
@@ -169,12 +171,50 @@ void World::post(Posted posted) {
   }
 }
 
-Time World::end_of(const Passage& passage) const {
+std::vector<Slowdown> World::slowdowns_of(const Passage& passage) const {
   std::vector<Slowdown> slowdowns;
   for (const Posted& member : passage.meeting) {
     seats_[member.rank()].faults.add_slowdowns(passage.meeting, slowdowns);
   }
-  return std::max(now_, finish_time(passage.start, passage.work, slowdowns));
+  return slowdowns;
+}
+
+Time World::end_of(const Passage& passage) const {
+  const Work work = passage.left * passage.stretch;
+  return std::max(now_, finish_time(passage.since, work, slowdowns_of(passage)));
+}
+
+void World::expect_end(Passage& passage) {
+  phase_ends_[&passage] = add_event(end_of(passage), passage.meeting.front().rank(), &passage);
+}
+
+void World::end_phase(Passage& passage) {
+  // A fault that began meanwhile may have put it off.
+  if (end_of(passage) > now_) return expect_end(passage);
+  if (passage.phase == Passage::Phase::Starting && passage.moving > Work()) {
+    traffic_.start_moving(passage, now_);
+    return expect_end(passage);
+  }
+  move_data(passage.meeting);
+  const Meeting meeting = passage.meeting;
+  for (const Posted& member : meeting) {
+    seats_[member.rank()].faults.corrupt(*member.call, meeting);
+    if (member.call->times) *member.call->times = {passage.began, now_, passage.algorithm};
+  }
+  phase_ends_.erase(&passage);
+  if (Passage* next = traffic_.remove(passage, now_)) expect_end(*next);
+  for (const Posted& member : meeting) complete(member);
+}
+
+void World::reshare_links() {
+  for (const auto& [passage, stretch] : traffic_.take_changes()) {
+    const Work done = work_done(passage->since, now_, slowdowns_of(*passage)) / passage->stretch;
+    passage->left = std::max(passage->left - done, Work());
+    passage->since = now_;
+    passage->stretch = stretch;
+    events_.erase(phase_ends_.at(passage));
+    expect_end(*passage);
+  }
 }
 
 void World::complete(const Posted& posted) {
@@ -201,10 +241,10 @@ void World::fail(std::exception_ptr cause) {
   matcher_ = Matcher(0);
   for (const auto& [key, event] : std::exchange(events_, {})) {
     if (const auto* posted = std::get_if<Posted>(&event)) calls.push_back(*posted);
-    if (const auto* passage = std::get_if<Passage>(&event)) {
-      calls.insert(calls.end(), passage->meeting.begin(), passage->meeting.end());
-    }
   }
+  for (const auto& [id, passage] : traffic_.passages())
+    calls.insert(calls.end(), passage.meeting.begin(), passage.meeting.end());
+  traffic_ = Traffic(Cluster());
   for (const Posted& posted : calls) posted.request->complete(failure_);
   // Ranks leave together, so that none still uses the world when another frees it.
   for (int rank = 0; rank < std::ssize(seats_); ++rank) {

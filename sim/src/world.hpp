@@ -12,8 +12,10 @@
 #include <vector>
 
 #include "matcher.hpp"
+#include "rankwise/config.hpp"
 #include "rankwise/detail/stalls.hpp"
 #include "seat.hpp"
+#include "traffic.hpp"
 #include "watchdog.hpp"
 
 namespace rankwise::sim {
@@ -38,19 +40,13 @@ class World {
   void park(int rank, Pause why);
 
  private:
-  /// A meeting that has begun.
-  struct Passage {
-    Meeting meeting;
-    Time start;
-    Work work;
-  };
   struct Wake {};
   struct Failure {
     std::exception_ptr cause;
     bool crash;
   };
-  /// A call is issued, a meeting ends, a sleeping rank is due, or a rank fails.
-  using Event = std::variant<Posted, Passage, Wake, Failure>;
+  /// A call is issued, a phase of a meeting ends, a sleeping rank is due, or a rank fails.
+  using Event = std::variant<Posted, Passage*, Wake, Failure>;
   using EventKey = std::tuple<Time, int, std::uint64_t>;  // Time, rank, order of scheduling.
 
   /// What the ranks' reports are for, which decides who counts as waiting.
@@ -71,13 +67,17 @@ class World {
   // world.cpp
   std::vector<int> schedule();
   void admit(int rank);
-  void add_event(Time time, int rank, Event event);
+  EventKey add_event(Time time, int rank, Event event);
   void add_calls(Time time, int rank, const std::shared_ptr<Request>& request);
   EventKey crash_key(int rank) const;
   void play_next_instant();
   void play_first_event();
   void post(Posted posted);
+  std::vector<Slowdown> slowdowns_of(const Passage& passage) const;
   Time end_of(const Passage& passage) const;
+  void expect_end(Passage& passage);
+  void end_phase(Passage& passage);
+  void reshare_links();
   void complete(const Posted& posted);
   void make_ready(int rank);
   void fail(std::exception_ptr cause);
@@ -107,6 +107,8 @@ class World {
   std::uint64_t events_added_ = 0;
   std::size_t crashes_ahead_ = 0;  // Among the events. Alone, they do not keep a world going.
   Matcher matcher_;
+  Traffic traffic_;
+  std::map<const Passage*, EventKey> phase_ends_;  // Of all but the queued.
   std::vector<int> ready_;  // To be woken. Between two schedulings: those that were.
   std::set<std::pair<Time, int>> deadlines_;
   std::set<int> idle_;

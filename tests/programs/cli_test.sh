@@ -91,7 +91,7 @@ exits 0 sh -c '"$0" run -n 2 --prefix-output -- yes 2>/dev/null | head -n 1' "$r
 exits 0 "$rankwise" run -n 2 -- sh -c '(sleep 1000; :) & setsid sleep 1000 &'
 
 # bench predicts on the simulator, and measures as threads or processes.
-echo '{"backend": "sim", "world_size": 4, "sim": {"cluster": {"latency": 0, "bandwidth": "1GB/s"}}}' >slow.json
+echo '{"backend": "sim", "world_size": 4, "sim": {"cluster": {"algorithms": "ideal", "nic": {"bandwidth": "1GB/s"}}}}' >slow.json
 exits 0 "$rankwise" bench --config slow.json --op allreduce --sizes 1MB,8GB --csv
 says 'op,ranks,bytes,time_us,algbw_GBps,busbw_GBps'
 says 'allreduce,4,1000000,1500.000,0.666667,1'

@@ -27,6 +27,15 @@ make_hosts() {
   done
 }
 
+# shape_links COUNT RATE BURST QUEUE: limits each host's link to that rate, both ways.
+shape_links() {
+  local rank shape=(root tbf rate "$2" burst "$3" latency "$4")
+  for ((rank = 0; rank < $1; ++rank)); do
+    tc -n "host$rank" qdisc add dev eth0 "${shape[@]}"
+    tc qdisc add dev "port$rank" "${shape[@]}"
+  done
+}
+
 # on_hosts COUNT COMMAND...: runs a rank on each host. Fails if any does.
 on_hosts() {
   local rank process status=0 processes=()

@@ -49,7 +49,7 @@ Tensor tensor(std::initializer_list<T> values) {
 /// A simulated world with 1 ms of latency, and 1 ms for each 1000 bytes.
 inline Config slow_cluster(int size) {
   Config config = world_of("sim", size);
-  config.sim.cluster = {.latency = 1ms, .bandwidth = 1e6};
+  config.sim.cluster = {.nic = {.bandwidth = 1e6, .latency = 1ms}};
   return config;
 }
 

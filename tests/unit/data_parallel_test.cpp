@@ -107,7 +107,7 @@ TEST_CASE("the mean is over samples, not a mean of means, and unused gradients a
 
 TEST_CASE("a bucket is reduced while the backward pass goes on") {
   Config config = world_of("sim", 2);
-  config.sim.cluster = {.latency = 0s, .bandwidth = 1e6};
+  config.sim.cluster = {.nic = {.bandwidth = 1e6}};
   const auto step_time = [&](bool marks_ready) {
     return simulate(config, [&](ProcessGroup& world) {
       const Parameters model{parameter("first", {250}), parameter("last", {2500})};  // 1 and 10 ms.
@@ -122,7 +122,7 @@ TEST_CASE("a bucket is reduced while the backward pass goes on") {
     })[0];
   };
   CHECK(step_time(true) == 21);
-  CHECK(step_time(false) == 30);
+  CHECK(step_time(false) == 31);
 }
 
 TEST_CASE("members with other parameters or options get a mismatch at the caller's line") {

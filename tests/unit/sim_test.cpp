@@ -71,8 +71,8 @@ TEST_CASE("declared compute overlaps with communication, and a test costs no tim
 
 TEST_CASE("polling loops move the clock to the next event") {
   simulate(slow_cluster(2), [](ProcessGroup& world) {
-    CommHandle slow = world.iallreduce(kilobytes(8));
     CommHandle quick = world.ibarrier();
+    CommHandle slow = world.iallreduce(kilobytes(8));
     if (world.rank() == 0) CHECK(!quick.test());  // Out of step with rank 1's loop.
     while (!slow.test() && !quick.test()) {
     }
@@ -81,7 +81,9 @@ TEST_CASE("polling loops move the clock to the next event") {
 }
 
 TEST_CASE("meta tensors take time and no memory") {
-  simulate(4, [](ProcessGroup& world) {
+  Config config = world_of("sim", 4);
+  config.sim.cluster = {.nic = {.bandwidth = 50e9, .latency = 5us}};
+  simulate(config, [](ProcessGroup& world) {
     const Tensor terabyte = Tensor::zeros({250'000'000'000}, DType::Float32, Device::meta());
     CHECK(world.reduce_scatter(terabyte).device() == Device::meta());
     CHECK(world.now() == 15s + 10us);

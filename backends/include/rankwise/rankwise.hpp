@@ -4,6 +4,7 @@
 // <rankwise/dlpack.hpp>, and the interface for new backends in <rankwise/primitive.hpp>.
 
 #include "rankwise/batch.hpp"          // IWYU pragma: export
+#include "rankwise/cluster.hpp"        // IWYU pragma: export
 #include "rankwise/config.hpp"         // IWYU pragma: export
 #include "rankwise/errors.hpp"         // IWYU pragma: export
 #include "rankwise/explore.hpp"        // IWYU pragma: export
@@ -12,3 +13,4 @@
 #include "rankwise/run.hpp"            // IWYU pragma: export
 #include "rankwise/stream.hpp"         // IWYU pragma: export
 #include "rankwise/tensor.hpp"         // IWYU pragma: export
+#include "rankwise/trace.hpp"          // IWYU pragma: export

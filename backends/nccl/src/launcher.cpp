@@ -95,9 +95,10 @@ void Launcher::work() {
 void Launcher::perform(Launch& launch, Huddle* huddle) {
   if (stop_) throw Stopped();
   std::vector<const Operation*> for_nccl;
-  std::ranges::copy_if(launch.calls, std::back_inserter(for_nccl), [&](const Operation* call) {
-    return huddle == nullptr || !is_copied(*call, options_);
-  });
+  const auto copied = [&](const Operation* call) {
+    return huddle != nullptr && is_copied(*call, options_);
+  };
+  std::ranges::remove_copy_if(launch.calls, std::back_inserter(for_nccl), copied);
   Track& track = track_of(launch.route);
   const StreamScope scope(track.stream);
   Plan plan(for_nccl, options_.exact);
@@ -123,6 +124,12 @@ void Launcher::perform(Launch& launch, Huddle* huddle) {
     if (seat) seat->meet();
   }
   launch.done.record(track.stream);
+  for (const Operation* call : launch.calls) {
+    if (!call->times) continue;
+    const bool native = call->is_transfer() || native_command(*call, options_.exact);
+    call->times->started = launch.began.time_since_epoch();
+    call->times->algorithm = copied(call) ? "peer copy" : native ? "nccl" : "direct";
+  }
   progress_.launched(launch, track);
 }
 

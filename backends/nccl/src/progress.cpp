@@ -54,8 +54,11 @@ bool Progress::finished(const Launch& launch) {
   if (!launch.launched() || !has_fired(launch.done, launch) || !healthy_()) return false;
   const std::scoped_lock lock(mutex_);
   if (error_) return false;
-  std::atomic<std::uint64_t>& finished = launch.track.load()->finished;
-  finished = std::max(finished.load(), launch.position);
+  if (launch.known_finished()) return true;
+  for (const Operation* call : launch.calls) {
+    if (call->times) call->times->finished = Clock::now().time_since_epoch();
+  }
+  launch.track.load()->finished = launch.position;
   return true;
 }
 

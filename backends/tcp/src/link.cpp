@@ -13,6 +13,11 @@ std::span<std::byte> memory_of(const Transfer& transfer) {
   return {static_cast<std::byte*>(tensor.data()), tensor.bytes()};
 }
 
+void note_met(const Transfer& transfer) {
+  if (transfer.call->times)
+    transfer.call->times->started = std::chrono::steady_clock::now().time_since_epoch();
+}
+
 /// What an eager frame takes of the window. Its head counts, so that empty sends are bounded too.
 std::uint64_t weight(const Header& header) {
   return sizeof(Header) + header.envelope_bytes + header.bytes;
@@ -126,6 +131,7 @@ Transfer Link::take_receive(const Arrival& arrival) {
   const Transfer& receive = posted_.at(arrival.header.channel).front();
   check_envelope(arrival.envelope, *receive.call);
   require(arrival.header.bytes == memory_of(receive).size(), "a size that its envelope denies");
+  note_met(receive);
   return pop(posted_, arrival.header.channel);
 }
 
@@ -148,6 +154,7 @@ void Link::match(std::uint64_t channel) {
 void Link::accepted(std::uint64_t offer) {
   auto node = offered_.extract(offer);
   require(!node.empty(), "an answer to no offer");
+  note_met(node.mapped());
   const std::span<std::byte> data = memory_of(node.mapped());
   enqueue({.header = {.kind = FrameKind::Data, .bytes = data.size(), .offer = offer}, .data = data},
           std::move(node.mapped()));

@@ -236,6 +236,10 @@ class TcpRank final : public CommunicationPrimitive, public Wires {
     for (std::size_t i = 0; i < transfers.size(); ++i) {
       const Transfer transfer = std::move(transfers[i]);
       --unfinished_;
+      if (const Operation& call = *transfer.call; call.times && call.part_of == nullptr && !error) {
+        call.times->finished = now();
+        call.times->algorithm = "direct";
+      }
       transfer.request->complete(error);
     }
     transfers.clear();

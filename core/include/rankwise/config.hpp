@@ -11,7 +11,9 @@
 #include <string_view>
 #include <vector>
 
+#include "rankwise/cluster.hpp"
 #include "rankwise/fault.hpp"
+#include "rankwise/trace.hpp"
 
 namespace rankwise {
 
@@ -27,12 +29,9 @@ using Backends = std::map<std::string, Backend, std::less<>>;
 
 /// Describes a world. Fields have the names of their JSON keys, and are checked again by run().
 struct Config {
-  struct Cluster {
-    std::chrono::nanoseconds latency = std::chrono::microseconds(5);
-    double bandwidth = 50e9;  ///< Bytes a second, each way, for each rank.
-  };
   struct Sim {
-    Cluster cluster;
+    Cluster cluster = Cluster::preset("h100");
+    std::optional<int> ranks_per_node;  ///< Empty: the cluster's.
     /// Each call and each elapse() takes up to this much longer, as a share of its own time, by a
     /// draw from `seed`.
     double jitter = 0;
@@ -65,6 +64,13 @@ struct Config {
   std::string device = "auto";
   /// A NaN or an infinity that goes into a collective is a NumericError.
   bool check_finite = false;
+  /// A Perfetto trace of all ranks goes to this file, also when the run fails. Empty: none.
+  std::filesystem::path trace;
+  /// Each rank stops adding to it at an equal share of this many bytes.
+  std::int64_t trace_limit = std::int64_t{256} << 20;
+  /// From code only. Gets each event of this process's ranks once it is over, on the rank's thread
+  /// and one at a time. It makes no calls; if it throws, the world ends.
+  std::function<void(const TraceEvent&)> on_event;
   Sim sim;
   Tcp tcp;
   Nccl nccl;

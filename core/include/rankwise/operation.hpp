@@ -1,7 +1,9 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -39,6 +41,13 @@ enum class CallKind {
   Split
 };
 
+/// What a backend may tell a trace about a call, before it completes it. Times are its now().
+struct CallTimes {
+  std::optional<std::chrono::nanoseconds> started;  ///< The partners were there, and data moved.
+  std::optional<std::chrono::nanoseconds> finished;
+  std::string_view algorithm;  ///< A text that lives for good.
+};
+
 /// One call of one rank, as a backend receives it: plain data, with all arguments checked.
 struct Operation {
   CallKind kind = CallKind::Barrier;
@@ -68,6 +77,8 @@ struct Operation {
   std::string_view shared_envelope;
   /// Split: receives the new group's id, members and rank.
   std::shared_ptr<Group> joined;
+  /// Null unless the call is traced.
+  std::shared_ptr<CallTimes> times;
 
   bool is_transfer() const { return kind == CallKind::Send || kind == CallKind::Recv; }
   /// That of its tensors. Away from the root, a scatter has no `in` and a gather no `out`.

@@ -94,6 +94,7 @@ class CommunicationPrimitive {
     return false;
   }
 
+  /// A trace also asks this from callbacks.
   virtual std::chrono::nanoseconds now() const;
   virtual void elapse(std::chrono::nanoseconds /*duration*/) {}
 };

@@ -140,6 +140,7 @@ class ProcessGroup {
 
  private:
   friend class Batch;
+  friend class Span;
   friend ProcessGroup detail::host_only(const ProcessGroup& group);
 
   std::shared_ptr<detail::Member> member_;

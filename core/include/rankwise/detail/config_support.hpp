@@ -10,9 +10,13 @@
 namespace rankwise::detail {
 
 constexpr int kMaxWorldSize = 1 << 20;
+constexpr std::string_view kDefaultCluster = "h100";
+constexpr std::int64_t kLeastTraceBytes = 4096;  ///< For each rank.
 
 /// Throws a ConfigError for the first field that is out of range.
 void validate(const Config& config);
+/// `prefix` is the path of keys that leads to it.
+void validate(const Cluster& cluster, const std::string& prefix);
 
 /// Like Config::to_json, on one line and without the defaults.
 std::string brief_json(const Config& config);

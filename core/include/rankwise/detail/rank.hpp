@@ -11,6 +11,7 @@
 
 #include "rankwise/config.hpp"
 #include "rankwise/detail/launcher.hpp"
+#include "rankwise/detail/tracer.hpp"
 #include "rankwise/primitive.hpp"
 #include "rankwise/process_group.hpp"
 
@@ -33,7 +34,8 @@ class Rank : public std::enable_shared_from_this<Rank> {
  public:
   /// `everyone` is 0, 1, 2 ...: one list serves all the ranks of a process.
   Rank(std::unique_ptr<CommunicationPrimitive> primitive, const Config& config, int rank,
-       std::shared_ptr<const std::vector<int>> everyone);
+       std::shared_ptr<const std::vector<int>> everyone,
+       const std::shared_ptr<Listeners>& listeners);
 
   /// Called once.
   ProcessGroup make_world();
@@ -51,6 +53,11 @@ class Rank : public std::enable_shared_from_this<Rank> {
   /// before a call, and back after it.
   Stream& entry_stream(Device device) { return stream_in(entry_streams_, device); }
   const Stream& exit_stream(Device device) { return stream_in(exit_streams_, device); }
+
+  void elapse(std::chrono::nanoseconds duration);
+  /// False after the end too.
+  bool traced() const { return tracer_ != nullptr; }
+  void end_span(std::string name, std::chrono::nanoseconds start);
 
   /// An exception has ended this rank: ends the world with a PeerError that blames it.
   void fail(std::string_view reason);
@@ -71,12 +78,17 @@ class Rank : public std::enable_shared_from_this<Rank> {
  private:
   static Stream& stream_in(std::map<int, Stream>& streams, Device device);
   void release_handed_over();
+  /// Ends the world if the program's callback has thrown.
+  void heed_tracer();
   Pending submit(std::vector<Operation> operations, bool blocking);
   bool conflicts_in_flight(const std::vector<Operation>& operations) const;
   void give_up(std::string_view reason);
-  void wait_until(Pending& pending, std::chrono::nanoseconds deadline);
+  /// The rank has been blocked since `start`.
+  void wait_until(Pending& pending, std::chrono::nanoseconds start,
+                  std::chrono::nanoseconds deadline);
 
   std::unique_ptr<CommunicationPrimitive> primitive_;
+  std::unique_ptr<Tracer> tracer_;  // Null if nobody listens.
   int rank_;
   std::shared_ptr<const std::vector<int>> everyone_;
   std::chrono::nanoseconds timeout_;

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <string_view>
+
+#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/errors.hpp"
+
+namespace rankwise::detail {
+
+template <class Value>
+void require_value(bool holds, std::string_view key, const Value& value,
+                   std::string_view what_fits) {
+  if (!holds) {
+    throw ConfigError(fmt::format("{} is {}, but must be {}", quote(key), value, what_fits));
+  }
+}
+
+}  // namespace rankwise::detail

@@ -1,0 +1,211 @@
+#include "rankwise/detail/tracer.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <mutex>
+#include <optional>
+
+#include "log.hpp"
+#include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/signature.hpp"
+#include "trace_file.hpp"
+#include "trace_json.hpp"
+
+namespace rankwise::detail {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A rank that is a process writes this often, so that little is lost if it is killed.
+constexpr Tracer::Time kWriteInterval = 1s;
+constexpr std::size_t kWriteBytes = 1 << 20;
+
+/// Escaped, that fits the end of a rank's share that is kept for it.
+constexpr std::size_t kFailureBytes = 200;
+constexpr std::int64_t kLastWordBytes = 1536;
+
+double in_microseconds(Tracer::Time time) { return static_cast<double>(time.count()) / 1e3; }
+
+std::string headline_of(const std::exception_ptr& cause) {
+  if (!cause) return "";
+  try {
+    std::rethrow_exception(cause);
+  } catch (const std::exception& error) {
+    const std::string_view text = error.what();
+    return std::string(text.substr(0, std::min(text.find('\n'), kFailureBytes)));
+  }
+}
+
+}  // namespace
+
+struct Listeners {
+  Log log;
+  std::function<void(const TraceEvent&)> on_event;
+  std::string backend;
+  int world_size;
+  bool one_rank;       // This process plays only one.
+  std::int64_t share;  // Of the file, for each rank.
+  std::optional<TraceFile> file;
+  std::optional<Tracer::Time> offset;
+
+  std::mutex mutex;
+  /// Threads write together at the end and in order, so a simulation's trace repeats exactly.
+  std::map<int, std::string> finished;
+};
+
+std::shared_ptr<Listeners> find_listeners(const Config& config) {
+  Log log = debug_log();
+  if (!log && !config.on_event && config.trace.empty()) return nullptr;
+  auto listeners = std::make_shared<Listeners>();
+  listeners->log = std::move(log);
+  listeners->on_event = config.on_event;
+  listeners->backend = config.backend;
+  listeners->world_size = config.world_size.value_or(1);
+  listeners->one_rank = config.rank.has_value();
+  listeners->share = (config.trace_limit - TraceFile::kOverhead) / listeners->world_size;
+  if (!config.trace.empty()) listeners->file.emplace(config.trace);
+  return listeners;
+}
+
+Tracer::Tracer(std::shared_ptr<Listeners> listeners, int rank, const CommunicationPrimitive& clock)
+    : listeners_(std::move(listeners)), rank_(rank), start_(clock.now()) {
+  Listeners& all = *listeners_;
+  if (!all.file) return;
+  if (!all.offset) {
+    const Time origin = all.file->open(all.backend, all.world_size);
+    const Time wall = std::chrono::system_clock::now().time_since_epoch();
+    all.offset = all.backend == "sim" ? Time() : wall - clock.now() - origin;
+  }
+  offset_ = *all.offset;
+  room_ = all.share - kLastWordBytes;
+  write(rank_name_json(rank) + row_name_json(rank, 0), /*urgent=*/true);
+}
+
+void Tracer::prepare(std::vector<Operation>& calls) {
+  for (Operation& call : calls) call.times = std::make_shared<CallTimes>();
+}
+
+void Tracer::made(const Request& request, Time when) {
+  Open& open = open_[&request] = {++requests_, when};
+  for (const Operation& call : request.operations()) {
+    open.lanes.push_back(free_lanes_.empty() ? ++lanes_
+                                             : free_lanes_.extract(free_lanes_.begin()).value());
+    if (!listeners_->log) continue;
+    listeners_->log(fmt::format("rank {}: {} begins, on {}", rank_, describe(signature_of(call)),
+                                to_string(call.kind == CallKind::Scatter ? call.out : call.in)));
+  }
+}
+
+void Tracer::waited(const Request& request, Time from, Time to) {
+  const Open& open = open_.at(&request);
+  if (request.blocking()) from = open.made;
+  if (to <= from) return;
+  TraceEvent event = event_of(TraceEvent::Kind::Wait,
+                              std::string(name_of(request.operations().front().kind)), from, to);
+  tell(event);
+  event.time += offset_;
+  if (writes()) write(program_json(event, open.id), /*urgent=*/false);
+}
+
+void Tracer::ended(const Request& request, Time now) {
+  const Open open = std::move(open_.extract(&request).mapped());
+  const bool failed = request.error() != nullptr;
+  for (std::size_t i = 0; i < open.lanes.size(); ++i) {
+    const Operation& call = request.operations()[i];
+    const auto& [started, finished, algorithm] = *call.times;
+    const Time end = std::clamp(finished.value_or(now), open.made, now);
+    TraceEvent event =
+        event_of(TraceEvent::Kind::Call, std::string(name_of(call.kind)), open.made, end);
+    const Time moved = failed && !finished ? end : started.value_or(open.made);
+    event.waiting = std::clamp(moved, open.made, end) - open.made;
+    event.number = call.number;
+    event.group = call.group->name;
+    event.group_size = call.group->size();
+    if (call.is_transfer()) event.peer = call.group->global_rank(call.peer);
+    event.tensor = (call.kind == CallKind::Scatter ? call.out : call.in).name();
+    event.bytes = call.kind == CallKind::Split
+                      ? 0
+                      : static_cast<std::int64_t>(std::max(call.in.bytes(), call.out.bytes()));
+    event.algorithm = algorithm;
+    event.file = file_name(call.site);
+    event.line = call.site.line();
+    event.failed = failed;
+    tell(event);
+    if (listeners_->log) {
+      listeners_->log(fmt::format("rank {}: {} {} after {:.1f} us, of which {:.1f} waiting{}{}",
+                                  rank_, describe(signature_of(call)), failed ? "failed" : "ended",
+                                  in_microseconds(event.duration), in_microseconds(event.waiting),
+                                  algorithm.empty() ? "" : "; ", algorithm));
+    }
+
+    const int lane = open.lanes[i];
+    free_lanes_.insert(lane);
+    if (!writes()) continue;
+    std::string json;
+    while (named_lanes_ < lane) json += row_name_json(rank_, ++named_lanes_);
+    event.time += offset_;
+    write(json + call_json(event, call, open.id, lane), /*urgent=*/failed);
+  }
+}
+
+void Tracer::took(TraceEvent::Kind kind, std::string name, Time from, Time to) {
+  TraceEvent event = event_of(kind, std::move(name), from, to);
+  tell(event);
+  event.time += offset_;
+  if (writes()) write(program_json(event, 0), /*urgent=*/false);
+}
+
+void Tracer::close(Time now, const std::exception_ptr& cause) {
+  Listeners& all = *listeners_;
+  if (!all.file) return;
+  const TraceEvent life = event_of(TraceEvent::Kind::Span, fmt::format("rank {}", rank_),
+                                   start_ + offset_, now + offset_);
+  unwritten_ += rank_json(life, dropped_, headline_of(cause));
+  const std::scoped_lock lock(all.mutex);
+  all.finished[rank_] = std::move(unwritten_);
+  if (!all.one_rank && std::ssize(all.finished) < all.world_size) return;
+  for (const auto& [rank, json] : std::exchange(all.finished, {})) all.file->append(json);
+}
+
+TraceEvent Tracer::event_of(TraceEvent::Kind kind, std::string name, Time from, Time to) const {
+  return {.kind = kind,
+          .name = std::move(name),
+          .rank = rank_,
+          .world_size = listeners_->world_size,
+          .time = from,
+          .duration = to - from};
+}
+
+// This may run in a destructor, so the rank throws later.
+void Tracer::tell(const TraceEvent& event) {
+  if (!listeners_->on_event) return;
+  try {
+    const std::scoped_lock lock(listeners_->mutex);
+    listeners_->on_event(event);
+  } catch (...) {
+    if (!error_) error_ = std::current_exception();
+  }
+}
+
+// After the first event that does not fit, none is written: a trace with gaps would mislead.
+bool Tracer::writes() {
+  if (dropped_ > 0) ++dropped_;
+  return listeners_->file && dropped_ == 0;
+}
+
+void Tracer::write(const std::string& json, bool urgent) {
+  if (std::ssize(json) > room_) {
+    dropped_ = 1;
+  } else {
+    room_ -= std::ssize(json);
+    unwritten_ += json;
+  }
+  if (!listeners_->one_rank) return;
+  const Time now = std::chrono::steady_clock::now().time_since_epoch();
+  if (!urgent && unwritten_.size() < kWriteBytes && now - last_write_ < kWriteInterval) return;
+  listeners_->file->append(std::exchange(unwritten_, {}));
+  last_write_ = now;
+}
+
+}  // namespace rankwise::detail

@@ -1,0 +1,157 @@
+// Which links a call's bytes cross.
+
+#include <algorithm>
+#include <map>
+
+#include "rankwise/detail/cost.hpp"
+
+namespace rankwise::sim {
+namespace {
+
+struct Site {
+  int rank;
+  int node;
+  int rail;  // Its NIC's place in the node.
+  int nic;
+  int rack;
+
+  int at(Tier tier) const { return tier == kLink ? rank : tier == kNic ? nic : rack; }
+};
+
+Site site_of(int rank, const Cluster& cluster) {
+  const int per_node = cluster.ranks_per_node;
+  const int nics = std::min(cluster.nics_per_node.value_or(per_node), per_node);
+  const int node = rank / per_node;
+  const auto rail = static_cast<int>(std::int64_t{rank % per_node} * nics / per_node);
+  return {rank, node, rail, node * nics + rail, cluster.rack ? node / cluster.rack->nodes : 0};
+}
+
+class Loads {
+ public:
+  void add(const Site& site, Tier tier, double out, double in) {
+    const std::int64_t link = (std::int64_t{site.at(tier)} * 3 + tier) * 2;
+    if (out > 0) uses_.push_back({link, out});
+    if (in > 0) uses_.push_back({link + 1, in});
+  }
+
+  /// A member's exchange with others, by the highest tier that each byte needs.
+  void add(const Site& site, const ByTier& out, const ByTier& in) {
+    add(site, kLink, out[kLink], in[kLink]);
+    add(site, kNic, out[kNic] + out[kUplink], in[kNic] + in[kUplink]);
+    add(site, kUplink, out[kUplink], in[kUplink]);
+  }
+
+  void sum_into(Pattern& pattern) {
+    std::ranges::stable_sort(uses_, {}, &Use::link);
+    for (const Use& use : uses_) {
+      if (pattern.uses.empty() || pattern.uses.back().link != use.link)
+        pattern.uses.push_back({use.link, 0});
+      double& busiest = pattern.busiest[use.tier()];
+      busiest = std::max(busiest, pattern.uses.back().bytes += use.bytes);
+    }
+  }
+
+ private:
+  std::vector<Use> uses_;
+};
+
+Tier tier_between(const Site& a, const Site& b) {
+  return a.node == b.node ? kLink : a.rack == b.rack ? kNic : kUplink;
+}
+
+struct Members {
+  std::vector<Site> sites;
+  std::map<int, int> on_node;
+  std::map<int, int> in_rack;
+
+  int size() const { return static_cast<int>(sites.size()); }
+};
+
+/// Rings pass through each node and each rack once, and leave a node by all its members' NICs.
+void add_ring(const Members& members, double bytes, Loads& loads) {
+  for (const Site& site : members.sites) {
+    const int on_node = members.on_node.at(site.node);
+    const int in_rack = members.in_rack.at(site.rack);
+    if (on_node > 1) loads.add(site, kLink, bytes, bytes);
+    if (on_node < members.size()) loads.add(site, kNic, bytes / on_node, bytes / on_node);
+    if (in_rack < members.size()) loads.add(site, kUplink, bytes / in_rack, bytes / in_rack);
+  }
+}
+
+void add_all_pairs(const Members& members, double piece, Loads& loads) {
+  for (const Site& site : members.sites) {
+    const int on_node = members.on_node.at(site.node);
+    const int in_rack = members.in_rack.at(site.rack);
+    const ByTier bytes{piece * (on_node - 1), piece * (in_rack - on_node),
+                       piece * (members.size() - in_rack)};
+    loads.add(site, bytes, bytes);
+  }
+}
+
+void add_uneven_pairs(const Members& members, const Call& call, Loads& loads) {
+  for (int own = 0; own < members.size(); ++own) {
+    ByTier out{};
+    ByTier in{};
+    for (int other = 0; other < members.size(); ++other) {
+      if (other == own) continue;
+      const Tier tier = tier_between(members.sites[own], members.sites[other]);
+      out[tier] += call.piece(own, other);
+      in[tier] += call.piece(other, own);
+    }
+    loads.add(members.sites[own], out, in);
+  }
+}
+
+void add_flow(const Site& from, const Site& to, double bytes, Loads& loads) {
+  if (from.rank == to.rank) return;
+  ByTier flow{};
+  flow[tier_between(from, to)] = bytes;
+  loads.add(from, flow, {});
+  loads.add(to, {}, flow);
+}
+
+void add_call(const Members& members, const Call& call, bool rings, Loads& loads) {
+  const double piece = call.bytes / members.size();
+  const Site& root = members.sites[call.root];
+  switch (call.kind) {
+    case CallKind::Send:
+    case CallKind::Recv:
+      return add_flow(members.sites[0], members.sites[1], call.bytes, loads);
+    case CallKind::Gather:
+      for (const Site& site : members.sites) add_flow(site, root, piece, loads);
+      return;
+    case CallKind::Scatter:
+      for (const Site& site : members.sites) add_flow(root, site, piece, loads);
+      return;
+    case CallKind::AllToAll:
+      return call.piece ? add_uneven_pairs(members, call, loads)
+                        : add_all_pairs(members, piece, loads);
+    default:
+      return rings ? add_ring(members, call.bytes, loads) : add_all_pairs(members, piece, loads);
+  }
+}
+
+}  // namespace
+
+Pattern pattern_of(const Call& call, const Cluster& cluster) {
+  Members members;
+  int per_node = 0;
+  for (const int rank : call.members) {
+    const Site& site = members.sites.emplace_back(site_of(rank, cluster));
+    per_node = std::max(per_node, ++members.on_node[site.node]);
+    ++members.in_rack[site.rack];
+  }
+  Pattern pattern{.kind = call.kind,
+                  .bytes = call.bytes,
+                  .ranks = members.size(),
+                  .nodes = static_cast<int>(members.on_node.size()),
+                  .racks = static_cast<int>(members.in_rack.size()),
+                  .per_node = per_node,
+                  .cross_rail = members.sites.front().rail != members.sites.back().rail};
+  Loads loads;
+  add_call(members, call, cluster.algorithms == Cluster::Algorithms::Nccl, loads);
+  loads.sum_into(pattern);
+  return pattern;
+}
+
+}  // namespace rankwise::sim
