@@ -5,11 +5,14 @@
 // Which columns there are varies with the version and the collective.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <charconv>
 #include <cmath>
+#include <cstdio>
 #include <map>
 #include <utility>
 
@@ -23,29 +26,59 @@ namespace {
 
 using Words = std::vector<std::string_view>;
 
-/// NCCL's debug lines, "host:pid:tid [gpu] NCCL INFO ...", may begin in the middle of a row, which
-/// then goes on after them.
-std::string without_debug_lines(std::string_view text) {
-  std::string rest;
-  for (const std::string_view line : split(text, '\n')) {
-    const std::size_t mark = std::min(line.find(" NCCL INFO "), line.find(" NCCL WARN "));
-    if (mark == std::string_view::npos) {
-      (rest += line) += '\n';
-      continue;
-    }
-    // The host's name sticks to the last word of the row, which is so lost.
-    const std::size_t gpu = std::min(line.rfind(" [", mark), mark);
-    const std::size_t word = gpu == 0 ? 0 : line.find_last_of(' ', gpu - 1) + 1;
-    const std::string_view before = line.substr(0, word);
-    if (words_of(before).size() >= 2) (rest += before) += "? ";
-  }
-  return rest;
-}
-
 bool is_type(std::string_view word) {
   return std::ranges::any_of(
       std::array{"int", "uint", "float", "double", "half", "bfloat", "char", "f8", "fp8"},
       [&](const char* type) { return word.starts_with(type); });
+}
+
+/// The type in a row, or the end if these words are none. A launcher's label may come first.
+Words::const_iterator type_in_row(const Words& words) {
+  const auto type = std::ranges::find_if(words, is_type);
+  const bool row = type != words.end() && type - words.begin() >= 2 &&
+                   detail::parse_integer(type[-2]).value_or(-1) >= 0 &&
+                   detail::parse_integer(type[-1]);
+  return row ? type : words.end();
+}
+
+/// The cell with which a word begins, where other text may stick to it.
+std::string_view leading_cell(std::string_view word) {
+  for (const std::string_view name :
+       {"int8",  "int32",  "int64",    "uint8",  "uint32", "uint64", "half",
+        "float", "double", "bfloat16", "f8e4m3", "f8e5m2", "sum",    "prod",
+        "max",   "min",    "avg",      "mulsum", "none",   "N/A"}) {
+    if (word.starts_with(name)) return word.substr(0, name.size());
+  }
+  double number = 0;
+  return {word.data(), std::from_chars(word.data(), word.data() + word.size(), number).ptr};
+}
+
+/// NCCL's debug lines may begin in the middle of a row, which then goes on after them.
+std::string without_debug_lines(std::string_view text) {
+  std::string rest;
+  bool within_row = false;
+  for (const std::string_view line : split(text, '\n')) {
+    const Words words = words_of(line);
+    auto next = words.begin();
+    while (within_row && next != words.end() && next->ends_with(':')) ++next;  // A label.
+    if (line.find(" NCCL INFO ") == std::string_view::npos &&
+        line.find(" NCCL WARN ") == std::string_view::npos) {
+      if (next != words.end()) rest += fmt::format("{}\n", fmt::join(next, words.end(), " "));
+      within_row = within_row && next == words.end();
+      continue;
+    }
+    if (const auto type = type_in_row(words); type != words.end()) {
+      rest += '\n';
+      next = type - 2;
+      within_row = true;
+    }
+    for (bool whole = within_row; whole && next != words.end(); ++next) {
+      const std::string_view cell = leading_cell(*next);
+      (rest += cell) += ' ';
+      whole = cell == *next;
+    }
+  }
+  return rest;
 }
 
 struct Timing {
@@ -57,15 +90,10 @@ struct Timing {
   bool checked_in_place;
 };
 
-/// A launcher may have put a label before it.
 std::optional<Timing> parse_row(const Words& words, bool has_root) {
-  const auto type = std::ranges::find_if(words, is_type);
-  if (type == words.end() || type - words.begin() < 2) return std::nullopt;
-  const std::optional<std::int64_t> bytes = detail::parse_integer(type[-2]);
-  if (!bytes || *bytes < 0 || !detail::parse_integer(type[-1])) return std::nullopt;
-
+  const auto type = type_in_row(words);
   auto next = type + 1;
-  Timing row{.bytes = static_cast<double>(*bytes)};
+  Timing row{.bytes = parse_number(type[-2]).value()};
   if (next != words.end() && std::isalpha(static_cast<unsigned char>(next->front())) != 0)
     row.reduces = *next++ != "none";
   if (next != words.end() && has_root)
@@ -97,6 +125,11 @@ std::optional<CallKind> infer_op(const Timing& row, int ranks, bool unchecked) {
   return is(1) ? std::optional(CallKind::Send) : std::nullopt;
 }
 
+struct Seat {
+  std::string host;
+  std::string group;
+};
+
 class LogReader {
  public:
   explicit LogReader(std::optional<CallKind> op) : given_(op) {}
@@ -104,7 +137,9 @@ class LogReader {
   void read(std::string_view line) {
     const Words words = words_of(line);
     const auto has = [&](std::string_view word) { return std::ranges::count(words, word) > 0; };
-    if (const std::optional<Timing> row = parse_row(words, has_root_)) {
+    if (type_in_row(words) != words.end()) {
+      const std::optional<Timing> row = parse_row(words, has_root_);
+      if (!row) return void(++broken_rows_);
       unchecked_ = std::ranges::count(words, "N/A") >= 2;
       if (row->bytes > 0) timings_.push_back(*row);
     } else if (has("Rank") && has("on") && has("device")) {
@@ -119,6 +154,9 @@ class LogReader {
 
   std::vector<Measurement> finish() {
     end_table();
+    if (broken_rows_ > 0)
+      std::fprintf(stderr, "rankwise: %d of a log's rows are broken off, and left out\n",
+                   broken_rows_);
     return std::move(rows_);
   }
 
@@ -140,8 +178,10 @@ class LogReader {
     const std::optional<std::int64_t> rank =
         number == words.end() ? std::nullopt : detail::parse_integer(*number);
     if (!rank || host == words.end() || *rank < 0 || *rank >= detail::kMaxWorldSize) return;
-    if (std::exchange(ranks_used_, false)) hosts_.clear();
-    hosts_[*rank] = *host;
+    if (std::exchange(ranks_used_, false) || hosts_.contains(*rank)) hosts_.clear();  // A new run.
+    const auto group = std::ranges::find(words, "Group");
+    hosts_[*rank] = {std::string(*host),
+                     group != words.end() && group + 1 != words.end() ? std::string(group[1]) : ""};
   }
 
   void end_table() {
@@ -154,9 +194,14 @@ class LogReader {
       throw UsageError(
           "it lacks some of the lines \"Rank N ... on HOST\" that say where the ranks ran");
     }
-    const int ranks = static_cast<int>(hosts_.size());
-    const auto per_node = static_cast<int>(
-        std::ranges::count(hosts_, hosts_[0], [](const auto& entry) { return entry.second; }));
+    // Under NCCL_TESTS_SPLIT, each group runs the call on its own.
+    int ranks = 0;
+    int per_node = 0;
+    for (const auto& [rank, seat] : hosts_) {
+      if (seat.group != hosts_[0].group) continue;
+      ++ranks;
+      if (seat.host == hosts_[0].host) ++per_node;
+    }
     std::optional<CallKind> kind = named ? named : given_;
     if (!kind)
       kind = infer_op(*std::ranges::max_element(timings, {}, &Timing::bytes), ranks, unchecked_);
@@ -173,7 +218,8 @@ class LogReader {
   bool has_root_ = true;
   bool unchecked_ = false;
   bool ranks_used_ = false;
-  std::map<std::int64_t, std::string> hosts_;
+  int broken_rows_ = 0;
+  std::map<std::int64_t, Seat> hosts_;
   std::vector<Timing> timings_;
   std::vector<Measurement> rows_;
 };

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/errors.hpp"
@@ -66,6 +67,16 @@ void add_event(const Json& event, Timeline& timeline) {
   if (category == "span") rank.spans.push_back({time, event.at("name")});
 }
 
+/// A trace that stops early may end in a wait whose call had no room.
+void trim(RankTimeline& rank) {
+  if (rank.closed && !rank.cut) return;
+  std::set<std::uint64_t> requests;
+  for (const TracedCall& call : rank.calls) requests.insert(call.request);
+  for (; !rank.waits.empty() && !requests.contains(rank.waits.back().request);
+       rank.waits.pop_back())
+    rank.life.end = rank.waits.back().time.begin;
+}
+
 /// Each event is dropped once it is read, as its JSON takes many times its text.
 Timeline parse_timeline(std::string_view text) {
   Timeline timeline;
@@ -101,6 +112,7 @@ Timeline read_timeline(const std::string& file) {
                                  printable(reason.substr(0, 200))));
   }
   if (timeline.ranks.empty()) throw UsageError(file + ": the trace holds no events");
+  for (auto& [rank, own] : timeline.ranks) trim(own);
   timeline.time = timeline.ranks.begin()->second.life;
   for (const auto& [rank, own] : timeline.ranks) {
     timeline.time = {std::min(timeline.time.begin, own.life.begin),

@@ -5,8 +5,8 @@ rankwise_library(core
   src/json_value.cpp src/launcher.cpp src/ledger.cpp src/log.cpp src/member.cpp src/primitive.cpp
   src/process_group.cpp src/queued_collective.cpp src/rank.cpp src/require_same.cpp src/rounds.cpp
   src/signature.cpp src/slots.cpp src/split.cpp src/staging.cpp src/stalls.cpp src/trace_file.cpp
-  src/trace_json.cpp src/tracer.cpp src/tree_algorithms.cpp src/tuning.cpp src/units.cpp
-  src/venue.cpp src/wait_graph.cpp src/with_collectives.cpp)
+  src/trace_json.cpp src/trace_writer.cpp src/tracer.cpp src/tree_algorithms.cpp src/tuning.cpp
+  src/units.cpp src/venue.cpp src/wait_graph.cpp src/with_collectives.cpp)
 target_link_libraries(rankwise_core
   PUBLIC rankwise::tensor
   PRIVATE spdlog::spdlog $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)

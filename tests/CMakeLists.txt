@@ -37,7 +37,11 @@ function(rankwise_test_program target)
   rankwise_executable(${target} ${ARGN})
   target_link_libraries(${target} PRIVATE test_support)
   # Tests are long to compile and quick to run.
-  target_compile_options(${target} PRIVATE -O0 $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  target_compile_options(${target} PRIVATE -O0
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-tsan;-Wno-subobject-linkage>")
+  if(NOT CMAKE_UNITY_BUILD)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
+  endif()
 endfunction()
 
 # One suite for every backend.
@@ -86,6 +90,9 @@ set(suites config gpu property sim tcp tensor timing train)
 foreach(suite IN LISTS suites)
   rankwise_test(unit.${suite} unit_tests --test-suite=${suite})
 endforeach()
+if(CMAKE_BUILD_TYPE STREQUAL "Debug")  # A sanitizer needs each path, not each of the programs.
+  set_tests_properties(unit.property PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1 max_success=30 max_size=30")
+endif()
 list(JOIN suites "," suites)
 rankwise_test(unit.other unit_tests --test-suite-exclude=${suites})
 

@@ -68,7 +68,7 @@ Cluster read_object(const JsonValue& value) {
       {"switch_reduces", [&](const JsonValue& v) { cluster.switch_reduces = v.boolean(); }},
       {"nic", [&](const JsonValue& v) { read_link(v, cluster.nic); }},
       {"nics_per_node", [&](const JsonValue& v) { cluster.nics_per_node = count_in(v); }},
-      {"rack", [&](const JsonValue& v) { read_rack(v, cluster.rack.emplace()); }},
+      {"rack", [&](const JsonValue& v) { read_rack(v, cluster.rack.emplace(Cluster::Rack())); }},
       {"tuning", [&](const JsonValue& v) { read_tuning(v, cluster); }},
   });
   return cluster;

@@ -9,17 +9,11 @@
 #include "log.hpp"
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/signature.hpp"
-#include "trace_file.hpp"
 #include "trace_json.hpp"
+#include "trace_writer.hpp"
 
 namespace rankwise::detail {
 namespace {
-
-using namespace std::chrono_literals;
-
-/// A rank that is a process writes this often, so that little is lost if it is killed.
-constexpr Tracer::Time kWriteInterval = 1s;
-constexpr std::size_t kWriteBytes = 1 << 20;
 
 /// Escaped, that fits the end of a rank's share that is kept for it.
 constexpr std::size_t kFailureBytes = 200;
@@ -44,14 +38,11 @@ struct Listeners {
   std::function<void(const TraceEvent&)> on_event;
   std::string backend;
   int world_size;
-  bool one_rank;       // This process plays only one.
+  int own_ranks;
   std::int64_t share;  // Of the file, for each rank.
-  std::optional<TraceFile> file;
+  std::optional<TraceWriter> file;
   std::optional<Tracer::Time> offset;
-
-  std::mutex mutex;
-  /// Threads write together at the end and in order, so a simulation's trace repeats exactly.
-  std::map<int, std::string> finished;
+  std::mutex calling_back;
 };
 
 std::shared_ptr<Listeners> find_listeners(const Config& config) {
@@ -62,7 +53,7 @@ std::shared_ptr<Listeners> find_listeners(const Config& config) {
   listeners->on_event = config.on_event;
   listeners->backend = config.backend;
   listeners->world_size = config.world_size.value_or(1);
-  listeners->one_rank = config.rank.has_value();
+  listeners->own_ranks = config.rank ? 1 : listeners->world_size;
   listeners->share = (config.trace_limit - TraceFile::kOverhead) / listeners->world_size;
   if (!config.trace.empty()) listeners->file.emplace(config.trace);
   return listeners;
@@ -73,13 +64,13 @@ Tracer::Tracer(std::shared_ptr<Listeners> listeners, int rank, const Communicati
   Listeners& all = *listeners_;
   if (!all.file) return;
   if (!all.offset) {
-    const Time origin = all.file->open(all.backend, all.world_size);
+    const Time origin = all.file->open(all.backend, all.world_size, all.own_ranks);
     const Time wall = std::chrono::system_clock::now().time_since_epoch();
     all.offset = all.backend == "sim" ? Time() : wall - clock.now() - origin;
   }
   offset_ = *all.offset;
   room_ = all.share - kLastWordBytes;
-  write(rank_name_json(rank) + row_name_json(rank, 0), /*urgent=*/true);
+  write(rank_name_json(rank) + row_name_json(rank, 0));
 }
 
 void Tracer::prepare(std::vector<Operation>& calls) {
@@ -105,7 +96,7 @@ void Tracer::waited(const Request& request, Time from, Time to) {
                               std::string(name_of(request.operations().front().kind)), from, to);
   tell(event);
   event.time += offset_;
-  if (writes()) write(program_json(event, open.id), /*urgent=*/false);
+  if (writes()) write(program_json(event, open.id));
 }
 
 void Tracer::ended(const Request& request, Time now) {
@@ -145,7 +136,7 @@ void Tracer::ended(const Request& request, Time now) {
     std::string json;
     while (named_lanes_ < lane) json += row_name_json(rank_, ++named_lanes_);
     event.time += offset_;
-    write(json + call_json(event, call, open.id, lane), /*urgent=*/failed);
+    write(json + call_json(event, call, open.id, lane));
   }
 }
 
@@ -153,7 +144,7 @@ void Tracer::took(TraceEvent::Kind kind, std::string name, Time from, Time to) {
   TraceEvent event = event_of(kind, std::move(name), from, to);
   tell(event);
   event.time += offset_;
-  if (writes()) write(program_json(event, 0), /*urgent=*/false);
+  if (writes()) write(program_json(event, 0));
 }
 
 void Tracer::close(Time now, const std::exception_ptr& cause) {
@@ -161,11 +152,8 @@ void Tracer::close(Time now, const std::exception_ptr& cause) {
   if (!all.file) return;
   const TraceEvent life = event_of(TraceEvent::Kind::Span, fmt::format("rank {}", rank_),
                                    start_ + offset_, now + offset_);
-  unwritten_ += rank_json(life, dropped_, headline_of(cause));
-  const std::scoped_lock lock(all.mutex);
-  all.finished[rank_] = std::move(unwritten_);
-  if (!all.one_rank && std::ssize(all.finished) < all.world_size) return;
-  for (const auto& [rank, json] : std::exchange(all.finished, {})) all.file->append(json);
+  all.file->add(rank_, rank_json(life, dropped_, headline_of(cause)));
+  all.file->finish();
 }
 
 TraceEvent Tracer::event_of(TraceEvent::Kind kind, std::string name, Time from, Time to) const {
@@ -181,7 +169,7 @@ TraceEvent Tracer::event_of(TraceEvent::Kind kind, std::string name, Time from, 
 void Tracer::tell(const TraceEvent& event) {
   if (!listeners_->on_event) return;
   try {
-    const std::scoped_lock lock(listeners_->mutex);
+    const std::scoped_lock lock(listeners_->calling_back);
     listeners_->on_event(event);
   } catch (...) {
     if (!error_) error_ = std::current_exception();
@@ -194,18 +182,13 @@ bool Tracer::writes() {
   return listeners_->file && dropped_ == 0;
 }
 
-void Tracer::write(const std::string& json, bool urgent) {
-  if (std::ssize(json) > room_) {
+void Tracer::write(const std::string& json) {
+  room_ -= std::ssize(json);
+  if (room_ < 0) {
     dropped_ = 1;
   } else {
-    room_ -= std::ssize(json);
-    unwritten_ += json;
+    listeners_->file->add(rank_, json);
   }
-  if (!listeners_->one_rank) return;
-  const Time now = std::chrono::steady_clock::now().time_since_epoch();
-  if (!urgent && unwritten_.size() < kWriteBytes && now - last_write_ < kWriteInterval) return;
-  listeners_->file->append(std::exchange(unwritten_, {}));
-  last_write_ = now;
 }
 
 }  // namespace rankwise::detail

@@ -14,6 +14,7 @@ constexpr double kLongest = 1e9;
         Cluster::Algorithms::algorithms                                               \
   }
 
+// NOLINTBEGIN(bugprone-macro-parentheses)
 // clang-format off
 #define RANKWISE_PROTOCOL(p, payload)                       \
   RANKWISE_KNOB(p.launch, kLongest, Node, Nccl),     \
@@ -22,6 +23,7 @@ constexpr double kLongest = 1e9;
   RANKWISE_KNOB(p.link_efficiency, payload, Node, Nccl),   \
   RANKWISE_KNOB(p.nic_efficiency, payload, Network, Nccl)
 // clang-format on
+// NOLINTEND(bugprone-macro-parentheses)
 
 constexpr std::array kKnobs{
     RANKWISE_PROTOCOL(ll, 0.5),  // Half of what it sends is flags.

@@ -67,6 +67,15 @@ std::optional<double> parse_quantity(std::string_view text, std::span<const Unit
   return std::nullopt;
 }
 
+std::string respelled(std::string_view text, std::initializer_list<std::string_view> endings,
+                      std::string_view usual) {
+  for (const std::string_view ending : endings) {
+    if (text.ends_with(ending))
+      return std::string(text.substr(0, text.size() - ending.size())) += usual;
+  }
+  return std::string(text);
+}
+
 }  // namespace
 
 std::optional<std::int64_t> parse_integer(std::string_view text) {
@@ -77,11 +86,11 @@ std::optional<std::int64_t> parse_integer(std::string_view text) {
 }
 
 std::optional<double> parse_seconds(std::string_view text) {
-  return parse_quantity(text, kNanoseconds, 1e9);
+  return parse_quantity(respelled(text, {"\u00b5s", "\u03bcs"}, "us"), kNanoseconds, 1e9);
 }
 
 std::optional<double> parse_bandwidth(std::string_view text) {
-  return parse_quantity(text, kBitsPerSecond, 8);
+  return parse_quantity(respelled(text, {"bps", "bit/s"}, "b/s"), kBitsPerSecond, 8);
 }
 
 std::optional<std::int64_t> parse_bytes(std::string_view text) {

@@ -85,6 +85,31 @@ TEST_CASE("a log that does not name its collective shows it by its columns, or n
   }
 }
 
+TEST_CASE("a row goes on after a debug line under any label, with the cell that it stuck to") {
+  const std::string ranks =
+      "0: #   Rank  0 Pid 7 on  solo device  0 [0x07] A100\n0: #   Rank  1 Pid 7 on  solo device  "
+      "1 [0x0f] A100\n";
+  CHECK(read_back(ranks + R"(0: #  size  count  type  root  time  algbw  busbw  error
+0:  4000000  1000000   float   0solo:7:7 [0] NCCL INFO Broadcast: opCount 0
+1: solo:8:8 [1] NCCL INFO Broadcast: opCount 0
+0:   50.0  80.00  80.00  0e+00[2025-01-02 03:04:05] solo:7:7 [0] NCCL INFO Broadcast: opCount 1
+0:   50.0  80.00  80.00  0e+00
+)" + ranks + R"(0: #  size  count  type  time  algbw  busbw  error
+[1,0]<stdout>:  4000000   500000   floatsolo:7:7 [0] NCCL INFO AllGather: opCount 0
+[1,0]<stdout>:   40.0  100.00  50.00  0e+00  40.0  100.00  50.00  0e+00
+)") == "broadcast 2/2 4000000B 50us; allgather 2/2 4000000B 40us; ");
+}
+
+TEST_CASE("a run's ranks are those of rank 0's group, and none of a run that crashed before it") {
+  const std::string table =
+      kNewColumns + "4000000 1000000 float sum -1 40 100 100 0 40 100 100 0\n";
+  std::string split = kFourRanks;
+  for (const char* rank : {"1 Group  ", "3 Group  "}) split[split.find(rank) + 9] = '1';
+  CHECK(read_back(split + table) == "allreduce 2/1 4000000B 40us; ");
+  const std::string two = kFourRanks.substr(0, kFourRanks.find("#  Rank  2"));
+  CHECK(read_back(kFourRanks + two + table) == "allreduce 2/2 4000000B 40us; ");
+}
+
 TEST_CASE("tables, and what is wrong with a file") {
   const std::string heading = "op,ranks,bytes,time_us,algbw_GBps,busbw_GBps\n";
   CHECK(read_back(heading + "sendrecv,2,8,1.5,0,0\n\n" + heading +

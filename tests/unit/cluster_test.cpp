@@ -168,10 +168,11 @@ TEST_CASE("the presets are the files of configs/clusters, and h100 is the defaul
 }
 
 TEST_CASE("a cluster is a preset, an object that changes one, or a file beside the config") {
-  const Cluster changed = config_on(R"({"like": "a100", "nodes": 4, "nic": {"latency": "9us"},
+  const Cluster changed =
+      config_on(R"({"like": "a100", "nodes": 4, "nic": {"latency": "9µs", "bandwidth": "200 Gbps"},
       "rack": {"nodes": 2}, "tuning": {"ramp": 0}})",
-                                    1)
-                              .sim.cluster;
+                1)
+          .sim.cluster;
   CHECK(changed.nic == Cluster::Link{25e9, 9us});
   CHECK(changed.tuning.at("ramp") == 0);
   CHECK(changed.tuning.at("own_share") == Cluster::preset("a100").tuning.at("own_share"));
@@ -194,7 +195,7 @@ TEST_CASE("a bad cluster names its key") {
            {R"("absent.json")", "absent.json: cannot read it"},
            {"7", "\"sim.cluster\" is 7, but must be an object"},
            {R"({"like": "v100"})", "\"sim.cluster.like\" is \"v100\", but must be one of h100"},
-           {R"({"nic": {"bandwidth": "5 Gbps"}})", "\"sim.cluster.nic.bandwidth\" is \"5 Gbps\""},
+           {R"({"nic": {"bandwidth": "5 Gb"}})", "\"sim.cluster.nic.bandwidth\" is \"5 Gb\""},
            {R"({"link": {"bandwidth": 0}})", "at least 1B/s"},
            {R"({"link": {"latency": -1}})", "\"sim.cluster.link.latency\" is -1s"},
            {R"({"rack": {"oversubscription": 2}})", "with the key \"nodes\""},

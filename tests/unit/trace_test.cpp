@@ -2,6 +2,7 @@
 
 #include <map>
 #include <nlohmann/json.hpp>
+#include <thread>
 
 #include "analysis.hpp"
 #include "scratch.hpp"
@@ -60,7 +61,7 @@ TEST_CASE("one file holds all ranks' calls, spans and arrows, on every backend")
     run(config, ring_and_sum);
     const std::vector<Json> sums = config.events("name", "allreduce");
     REQUIRE(sums.size() == 3);
-    CHECK(sums[2]["pid"] == 2);
+    CHECK(cli::read_timeline(config.trace).ranks.size() == 3);
     CHECK(sums[2]["args"]["site"] == "job.cpp:7");
     CHECK(sums[2]["args"]["tensor"] == "w\\");
     CHECK(sums[2]["args"]["bytes"] == 3000);
@@ -100,6 +101,15 @@ TEST_CASE("a run that fails has its trace, with the calls that it hung in") {
   CHECK(cli::read_timeline(config.trace).failure == "deadlock: ranks 0 and 1 wait for each other");
 }
 
+TEST_CASE("a rank that goes no further has its calls written all the same") {
+  const Traced config(world_of("tcp", 1));
+  run(config, [&](ProcessGroup& world) {
+    world.barrier(at(3));
+    while (config.text().find("job.cpp:3") == std::string::npos) std::this_thread::yield();
+  });
+  CHECK(config.events("name", "barrier").size() == 1);
+}
+
 TEST_CASE("a trace stops at its limit, and says so") {
   Traced config(slow_cluster(2));
   config.trace_limit = 20'000;
@@ -110,6 +120,7 @@ TEST_CASE("a trace stops at its limit, and says so") {
   CHECK((config.text().size() > 15'000 && config.text().size() <= 20'000));
   const cli::RankTimeline rank = cli::read_timeline(config.trace).ranks.at(1);
   CHECK((rank.cut && rank.life.end < 0.05));
+  CHECK(config.analysis().ranks.at(1).waiting < 1e-9);
 
   config.trace_limit = 8000;
   CHECK_FAILS(ConfigError, "at least 4096 bytes for each rank", run(config, [](ProcessGroup&) {}));

@@ -50,7 +50,7 @@ class Tracer {
   TraceEvent event_of(TraceEvent::Kind kind, std::string name, Time from, Time to) const;
   void tell(const TraceEvent& event);
   bool writes();
-  void write(const std::string& json, bool urgent);
+  void write(const std::string& json);
 
   std::shared_ptr<Listeners> listeners_;
   int rank_;
@@ -63,8 +63,6 @@ class Tracer {
   int named_lanes_ = 0;
   std::int64_t room_ = 0;  // In the rank's share of the file.
   std::int64_t dropped_ = 0;
-  std::string unwritten_;
-  Time last_write_{};
   std::exception_ptr error_;
 };
 
