@@ -50,7 +50,7 @@ std::string_view leading_cell(std::string_view word) {
     if (word.starts_with(name)) return word.substr(0, name.size());
   }
   double number = 0;
-  return {word.data(), std::from_chars(word.data(), word.data() + word.size(), number).ptr};
+  return {word.begin(), std::from_chars(word.begin(), word.end(), number).ptr};
 }
 
 /// NCCL's debug lines may begin in the middle of a row, which then goes on after them.

@@ -90,9 +90,6 @@ set(suites config gpu property sim tcp tensor timing train)
 foreach(suite IN LISTS suites)
   rankwise_test(unit.${suite} unit_tests --test-suite=${suite})
 endforeach()
-if(CMAKE_BUILD_TYPE STREQUAL "Debug")  # A sanitizer needs each path, not each of the programs.
-  set_tests_properties(unit.property PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1 max_success=30 max_size=30")
-endif()
 list(JOIN suites "," suites)
 rankwise_test(unit.other unit_tests --test-suite-exclude=${suites})
 
