@@ -3,6 +3,7 @@
 #include <future>
 #include <thread>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "rankwise/detail/cuda.hpp"
@@ -16,6 +17,8 @@ constexpr int kTransferBlocks = 8;
 
 /// Owns a communicator until it is taken.
 using Joined = std::unique_ptr<ncclComm, void (*)(ncclComm*)>;
+/// Or an error's text. ThreadSanitizer cannot see who owns an exception that two threads hold.
+using Outcome = std::variant<Joined, std::string>;
 
 }  // namespace
 
@@ -27,21 +30,26 @@ bool Communicators::has(const Route& route) const {
 // If a peer is lost now, NCCL waits for it for ever. So a thread does that which can be left
 // behind.
 void Communicators::join(const Route& route, int place, const UniqueId& id) {
-  std::packaged_task<Joined()> task([gpu = gpu_, route, place, id] {
-    detail::cuda().set_device(gpu.index);
-    const auto blocks = route.transfer ? std::optional(kTransferBlocks) : std::nullopt;
-    return Joined(library().join(id, place, route.size(), blocks),
-                  [](ncclComm* comm) { library().abort(comm); });
+  std::packaged_task<Outcome()> task([gpu = gpu_, route, place, id]() -> Outcome {
+    try {
+      detail::cuda().set_device(gpu.index);
+      const auto blocks = route.transfer ? std::optional(kTransferBlocks) : std::nullopt;
+      return Joined(library().join(id, place, route.size(), blocks),
+                    [](ncclComm* comm) { library().abort(comm); });
+    } catch (const BackendError& error) {
+      return error.what();
+    }
   });
-  std::future<Joined> outcome = task.get_future();
+  std::future<Outcome> outcome = task.get_future();
   std::thread(std::move(task)).detach();
   while (outcome.wait_for(kLookInterval) != std::future_status::ready) {
     if (stop_) throw Stopped();
   }
-  Joined joined = outcome.get();
+  Outcome joined = outcome.get();
+  if (const auto* error = std::get_if<std::string>(&joined)) throw BackendError(*error);
   const std::scoped_lock lock(mutex_);
   if (stop_) throw Stopped();
-  by_route_[route] = joined.release();
+  by_route_[route] = std::get<Joined>(joined).release();
 }
 
 void Communicators::launch(const Route& route, const Stream& stream,
