@@ -21,12 +21,7 @@ CommHandle& CommHandle::operator=(CommHandle&& other) noexcept {
 }
 
 CommHandle::~CommHandle() {
-  if (!pending_ || pending_->handed_over) return;
-  if (std::uncaught_exceptions() > exceptions_at_start_) {
-    rank_->abandon(*pending_);
-  } else {
-    rank_->wait(*pending_);
-  }
+  if (pending_) rank_->drop(*pending_, std::uncaught_exceptions() > exceptions_at_start_);
 }
 
 std::uint64_t CommHandle::id() const { return pending_ ? pending_->id : 0; }

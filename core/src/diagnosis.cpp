@@ -160,6 +160,14 @@ BackendError device_error(const Operation& call, std::string_view reason) {
       {signature.rank});
 }
 
+std::string text_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& known) {
+    return known.what();
+  }
+}
+
 bool is_failure_of(int rank, const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);

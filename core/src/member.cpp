@@ -85,10 +85,10 @@ Stream Member::prepare(const std::vector<Operation>& batch) const {
 
   const auto on_gpu = std::ranges::find_if(batch, is_cuda, &Operation::device);
   const Device device = on_gpu == batch.end() ? Device::cpu() : on_gpu->device();
-  const auto elsewhere = [&](const Operation& call) {
-    return has_tensors(call) && (call.device() != device || !is_cuda(device));
+  const auto off_that_gpu = [&](const Operation& call) {
+    return has_tensors(call) && !(is_cuda(device) && call.device() == device);
   };
-  if (std::ranges::any_of(batch, elsewhere)) after_->synchronize();
+  if (std::ranges::any_of(batch, off_that_gpu)) after_->synchronize();
   if (!is_cuda(device)) return {};
 
   // The program may record its event again at once, so a stream takes note of it now.

@@ -98,7 +98,6 @@ void Rank::wait(Pending& pending, const Stream& stream) {
     return wait_until(pending, start, start + timeout_);
   }
   if (tracer_) tracer_->waited(*pending.request, start, primitive_->now());
-  pending.handed_over = true;
   handed_over_.insert(unwaited_.extract(pending.id));
 }
 
@@ -110,12 +109,6 @@ void Rank::release_handed_over() {
     if (!oldest->request->finished()) return;
     wait(*oldest);
   }
-}
-
-Stream& Rank::stream_in(std::map<int, Stream>& streams, Device device) {
-  const int key = is_cuda(device) ? device.index : -1;
-  if (!streams.contains(key)) streams.emplace(key, Stream::create(device));
-  return streams[key];
 }
 
 void Rank::wait_until(Pending& pending, std::chrono::nanoseconds start,
@@ -133,7 +126,8 @@ void Rank::wait_until(Pending& pending, std::chrono::nanoseconds start,
   }
   if (involves_others(*pending.request)) ++finished_calls_;
   pending.request.reset();
-  (pending.handed_over ? handed_over_ : unwaited_).erase(pending.id);
+  unwaited_.erase(pending.id);
+  handed_over_.erase(pending.id);
 }
 
 // A receive for a stop signal may be tested for days, as long as the rank's other calls finish.
@@ -144,10 +138,11 @@ void Rank::poll(Pending& pending) {
     pending.finished_calls = finished_calls_;
   }
   const std::chrono::nanoseconds deadline = *pending.deadline;
-  const std::chrono::nanoseconds start = primitive_->now();
+  const bool takes_time = tracer_ && simulated_;
+  const auto start = takes_time ? primitive_->now() : std::chrono::nanoseconds();
   primitive_->poll(*pending.request, deadline);
   const std::chrono::nanoseconds end = primitive_->now();
-  if (tracer_ && simulated_) tracer_->waited(*pending.request, start, end);
+  if (takes_time) tracer_->waited(*pending.request, start, end);
   if (pending.request->finished() || end >= deadline) wait_until(pending, end, deadline);
 }
 
@@ -175,11 +170,13 @@ void Rank::heed_tracer() {
   }
 }
 
-void Rank::abandon(Pending& pending) {
-  if (!pending.request) return;
-  give_up(
-      fmt::format("an exception was thrown before the wait for {}", describe(*pending.request)));
-  pending.request->abandon();
+void Rank::drop(Pending& pending, bool unwinding) {
+  if (!pending.request || handed_over_.contains(pending.id)) return;
+  if (unwinding) {
+    give_up(
+        fmt::format("an exception was thrown before the wait for {}", describe(*pending.request)));
+    pending.request->abandon();
+  }
   wait(pending);
 }
 

@@ -57,7 +57,7 @@ Signature signature_of(const Operation& operation) {
   }
 
   const Group& group = *operation.group;
-  const Tensor& tensor = operation.kind == CallKind::Scatter ? operation.out : operation.in;
+  const Tensor& tensor = operation.tensor();
   const bool uneven = !operation.send_rows.empty();
   return {.kind = operation.kind,
           .uneven = uneven,

@@ -9,6 +9,7 @@
 #include "rankwise/detail/decorator.hpp"
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/memory.hpp"
+#include "rankwise/detail/own_streams.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {
@@ -106,12 +107,6 @@ class Staging final : public Decorator {
     return is_cuda(call.device());
   }
 
-  /// Copies on it wait for none of the program's work.
-  const Stream& own_stream(Device gpu) {
-    if (!streams_.contains(gpu.index)) streams_.emplace(gpu.index, Stream::create(gpu));
-    return streams_[gpu.index];
-  }
-
   static Operation lend(const Operation& call, Pool& pool, std::vector<Tensor>& loans, Device gpu) {
     return relocated(call, [&](const Tensor& like) {
       return view_as(loans.emplace_back(pool.take(like.bytes(), gpu)), like);
@@ -121,7 +116,7 @@ class Staging final : public Decorator {
   void stage_in(Staged& staged) {
     const std::vector<Operation>& calls = staged.request->operations();
     const bool follows_stream = std::ranges::any_of(calls, is_cuda, &Operation::device);
-    const StreamScope scope(follows_stream ? Stream::current(served_) : own_stream(served_));
+    const StreamScope scope(follows_stream ? Stream::current(served_) : streams_.on(served_));
     staged.pinned = calls;
     std::vector<Operation> served = calls;
     for (std::size_t i = 0; i < calls.size(); ++i) {
@@ -148,7 +143,7 @@ class Staging final : public Decorator {
     for (std::size_t i = 0; i < calls.size(); ++i) {
       const Operation& call = calls[i];
       if (!is_foreign(call) || !writes(call)) continue;
-      const StreamScope scope(own_stream(is_cuda(served_) ? served_ : call.device()));
+      const StreamScope scope(streams_.on(is_cuda(served_) ? served_ : call.device()));
       staged.pinned[i].out.copy_from(staged.stand_in->operations()[i].out);
       call.out.copy_from(staged.pinned[i].out);
     }
@@ -157,7 +152,7 @@ class Staging final : public Decorator {
   Device served_;
   Pool pinned_{pinned_bytes};
   Pool on_gpu_{device_bytes};
-  std::map<int, Stream> streams_;
+  OwnStreams streams_;
   std::map<const Request*, Staged> staged_;
 };
 

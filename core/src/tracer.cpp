@@ -23,12 +23,8 @@ double in_microseconds(Tracer::Time time) { return static_cast<double>(time.coun
 
 std::string headline_of(const std::exception_ptr& cause) {
   if (!cause) return "";
-  try {
-    std::rethrow_exception(cause);
-  } catch (const std::exception& error) {
-    const std::string_view text = error.what();
-    return std::string(text.substr(0, std::min(text.find('\n'), kFailureBytes)));
-  }
+  const std::string text = text_of(cause);
+  return text.substr(0, std::min(text.find('\n'), kFailureBytes));
 }
 
 }  // namespace
@@ -84,7 +80,7 @@ void Tracer::made(const Request& request, Time when) {
                                              : free_lanes_.extract(free_lanes_.begin()).value());
     if (!listeners_->log) continue;
     listeners_->log(fmt::format("rank {}: {} begins, on {}", rank_, describe(signature_of(call)),
-                                to_string(call.kind == CallKind::Scatter ? call.out : call.in)));
+                                to_string(call.tensor())));
   }
 }
 
@@ -92,11 +88,8 @@ void Tracer::waited(const Request& request, Time from, Time to) {
   const Open& open = open_.at(&request);
   if (request.blocking()) from = open.made;
   if (to <= from) return;
-  TraceEvent event = event_of(TraceEvent::Kind::Wait,
-                              std::string(name_of(request.operations().front().kind)), from, to);
-  tell(event);
-  event.time += offset_;
-  if (writes()) write(program_json(event, open.id));
+  took(TraceEvent::Kind::Wait, std::string(name_of(request.operations().front().kind)), from, to,
+       open.id);
 }
 
 void Tracer::ended(const Request& request, Time now) {
@@ -114,7 +107,7 @@ void Tracer::ended(const Request& request, Time now) {
     event.group = call.group->name;
     event.group_size = call.group->size();
     if (call.is_transfer()) event.peer = call.group->global_rank(call.peer);
-    event.tensor = (call.kind == CallKind::Scatter ? call.out : call.in).name();
+    event.tensor = call.tensor().name();
     event.bytes = call.kind == CallKind::Split
                       ? 0
                       : static_cast<std::int64_t>(std::max(call.in.bytes(), call.out.bytes()));
@@ -140,11 +133,12 @@ void Tracer::ended(const Request& request, Time now) {
   }
 }
 
-void Tracer::took(TraceEvent::Kind kind, std::string name, Time from, Time to) {
+void Tracer::took(TraceEvent::Kind kind, std::string name, Time from, Time to,
+                  std::uint64_t request) {
   TraceEvent event = event_of(kind, std::move(name), from, to);
   tell(event);
   event.time += offset_;
-  if (writes()) write(program_json(event, 0));
+  if (writes()) write(program_json(event, request));
 }
 
 void Tracer::close(Time now, const std::exception_ptr& cause) {

@@ -135,7 +135,7 @@ class ProcessOrder final : public Order {
     std::string form;
     for (const Operation* call : launch.calls) {
       if (!call->send_rows.empty()) return false;  // Its rows decide who talks to whom.
-      const Tensor& data = call->kind == CallKind::Scatter ? call->out : call->in;
+      const Tensor& data = call->tensor();
       const std::array<std::int64_t, 5> fields{static_cast<int>(call->kind),
                                                static_cast<int>(call->op), call->peer,
                                                static_cast<int>(data.dtype()), data.numel()};

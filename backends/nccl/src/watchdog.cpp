@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <future>
 
+#include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/memory.hpp"
 #include "spin.hpp"
 
@@ -19,14 +20,6 @@ constexpr Clock::duration kHeadStart = 200ms;
 /// that the world has failed, and the launcher leaves NCCL unless it is blocked there.
 constexpr Clock::duration kGrace = 250ms;
 constexpr Clock::duration kNoticeAfter = 10s;
-
-std::string text_of(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const std::exception& known) {
-    return known.what();
-  }
-}
 
 }  // namespace
 
@@ -55,7 +48,7 @@ void Watchdog::watch() {
   if (cause && cleared.wait_for(kNoticeAfter) == std::future_status::timeout) {
     std::fputs(fmt::format("rankwise: rank {} cannot end while its GPU is busy; look for a kernel "
                            "of the program's that never finishes. The world has failed:\n{}\n",
-                           ward_.rank, text_of(cause))
+                           ward_.rank, detail::text_of(cause))
                    .c_str(),
                stderr);
   }

@@ -81,8 +81,10 @@ struct Operation {
   std::shared_ptr<CallTimes> times;
 
   bool is_transfer() const { return kind == CallKind::Send || kind == CallKind::Recv; }
-  /// That of its tensors. Away from the root, a scatter has no `in` and a gather no `out`.
-  Device device() const { return (kind == CallKind::Scatter ? out : in).device(); }
+  /// The one that every member has. Away from the root, a scatter has no `in` and a gather no
+  /// `out`.
+  const Tensor& tensor() const { return kind == CallKind::Scatter ? out : in; }
+  Device device() const { return tensor().device(); }
 };
 
 }  // namespace rankwise

@@ -36,6 +36,9 @@ RaceError sharing_error(const Operation& one, const Operation& other);
 /// For a call that CUDA or NCCL has failed on this rank, with their `reason`.
 BackendError device_error(const Operation& call, std::string_view reason);
 
+/// The message of a std::exception.
+std::string text_of(const std::exception_ptr& error);
+
 /// Whether `error` is a PeerError that blames this rank and no other. It is not null.
 bool is_failure_of(int rank, const std::exception_ptr& error);
 

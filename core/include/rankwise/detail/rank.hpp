@@ -11,6 +11,7 @@
 
 #include "rankwise/config.hpp"
 #include "rankwise/detail/launcher.hpp"
+#include "rankwise/detail/own_streams.hpp"
 #include "rankwise/detail/tracer.hpp"
 #include "rankwise/primitive.hpp"
 #include "rankwise/process_group.hpp"
@@ -25,7 +26,6 @@ struct Pending {
   std::optional<std::chrono::nanoseconds> deadline;
   std::uint64_t finished_calls = 0;
   std::exception_ptr error;
-  bool handed_over = false;  ///< A stream waits for it, so the host need not.
 };
 
 /// One rank's life in a world, shared by its groups and handles. It owns the backend, and keeps the
@@ -47,12 +47,13 @@ class Rank : public std::enable_shared_from_this<Rank> {
   void wait(Pending& pending);
   void wait(Pending& pending, const Stream& stream);
   void poll(Pending& pending);
-  void abandon(Pending& pending);
+  /// Its handle is gone. That waits, unless a stream does; or ends the world, if `unwinding`.
+  void drop(Pending& pending, bool unwinding);
 
   /// Streams with no work of their own, which turn the program's events into a place in a stream
   /// before a call, and back after it.
-  Stream& entry_stream(Device device) { return stream_in(entry_streams_, device); }
-  const Stream& exit_stream(Device device) { return stream_in(exit_streams_, device); }
+  Stream& entry_stream(Device device) { return entry_streams_.on(device); }
+  const Stream& exit_stream(Device device) { return exit_streams_.on(device); }
 
   void elapse(std::chrono::nanoseconds duration);
   /// False after the end too.
@@ -76,7 +77,6 @@ class Rank : public std::enable_shared_from_this<Rank> {
   void note_group(std::uint64_t id) { unused_group_id_ = id + 1; }
 
  private:
-  static Stream& stream_in(std::map<int, Stream>& streams, Device device);
   void release_handed_over();
   /// Ends the world if the program's callback has thrown.
   void heed_tracer();
@@ -95,8 +95,8 @@ class Rank : public std::enable_shared_from_this<Rank> {
   bool check_finite_;
   bool simulated_;
   Placement placement_;
-  std::map<int, Stream> entry_streams_;  // By GPU.
-  std::map<int, Stream> exit_streams_;
+  OwnStreams entry_streams_;
+  OwnStreams exit_streams_;
   std::uint64_t unused_group_id_ = 1;
   std::uint64_t handles_ = 0;
   std::map<std::uint64_t, std::shared_ptr<Pending>> unwaited_;

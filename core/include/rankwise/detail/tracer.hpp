@@ -33,7 +33,7 @@ class Tracer {
   void made(const Request& request, Time when);
   void waited(const Request& request, Time from, Time to);
   void ended(const Request& request, Time now);
-  void took(TraceEvent::Kind kind, std::string name, Time from, Time to);
+  void took(TraceEvent::Kind kind, std::string name, Time from, Time to, std::uint64_t request = 0);
   /// The rank's last word. `cause` is the world's, if it has failed.
   void close(Time now, const std::exception_ptr& cause);
 
