@@ -7,7 +7,9 @@ target_link_libraries(train_fashion PRIVATE CLI11::CLI11 Eigen3::Eigen OpenSSL::
 # Unoptimised Eigen is over 50 times slower, so the example is optimised in a debug build too.
 target_compile_options(train_fashion PRIVATE $<$<CONFIG:Debug>:-O2>)
 
+rankwise_executable(one_shot_allreduce one_shot_allreduce.cpp)
 rankwise_executable(overlap overlap.cpp)
+rankwise_executable(state_vector state_vector.cpp)
 
 rankwise_executable(find_bugs
   find_bugs/bad_days.cpp find_bugs/hangs.cpp find_bugs/main.cpp find_bugs/wrong_results.cpp)

@@ -3,8 +3,8 @@ find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
 find_package(ZLIB REQUIRED)
 
-add_library(gpu_double STATIC double/cuda_double.cpp double/kernels.cpp double/machine.cpp
-  double/nccl_arithmetic.cpp double/nccl_double.cpp double/nccl_kernel.cpp)
+add_library(gpu_double STATIC double/block.cpp double/cuda_double.cpp double/kernels.cpp
+  double/machine.cpp double/nccl_arithmetic.cpp double/nccl_double.cpp double/nccl_kernel.cpp)
 rankwise_compile_options(gpu_double)
 target_include_directories(gpu_double PUBLIC double PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(gpu_double PUBLIC rankwise::rankwise rankwise::nccl fmt::fmt)
@@ -49,8 +49,11 @@ rankwise_test_program(conformance_tests
   conformance/async_test.cpp conformance/cuda_tensor_test.cpp conformance/cuda_test.cpp
   conformance/diagnosis_test.cpp conformance/events_test.cpp conformance/failures_test.cpp
   conformance/groups_test.cpp conformance/large_test.cpp conformance/launch_test.cpp
-  conformance/movement_test.cpp conformance/numbers_test.cpp conformance/order_test.cpp
-  conformance/reductions_test.cpp conformance/usage_test.cpp)
+  conformance/mesh_test.cpp
+  conformance/movement_test.cpp conformance/neighbours_test.cpp conformance/numbers_test.cpp
+  conformance/object_test.cpp conformance/order_test.cpp conformance/random_test.cpp
+  conformance/reductions_test.cpp conformance/scalars_test.cpp conformance/symmetric_test.cpp
+  conformance/this_rank_test.cpp conformance/usage_test.cpp)
 target_link_libraries(conformance_tests PRIVATE dlpack::dlpack)
 foreach(backend sim sim-transfers tcp)
   rankwise_test(conformance.${backend}
@@ -81,7 +84,7 @@ rankwise_test_program(unit_tests
   unit/gpu_failure_test.cpp unit/launcher_test.cpp unit/link_test.cpp
   unit/optimizers_test.cpp unit/outside_backend_test.cpp unit/property_test.cpp unit/race_test.cpp
   unit/rendezvous_test.cpp unit/sampler_test.cpp unit/sim_test.cpp unit/stream_test.cpp
-  unit/tensor_test.cpp unit/trace_test.cpp)
+  unit/symmetric_test.cpp unit/tensor_test.cpp unit/trace_test.cpp)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/backends/tcp/src)
 target_compile_definitions(unit_tests PRIVATE RANKWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(unit_tests PRIVATE rankwise_tools rankwise::tcp Boost::headers dlpack::dlpack
@@ -137,6 +140,7 @@ if(RANKWISE_BUILD_EXAMPLES)
   rankwise_on_double(train_fashion OpenSSL::Crypto ZLIB::ZLIB)
   rankwise_test(nccl.rehearsal HEAVY ${programs}/nccl_test.sh ${PROJECT_SOURCE_DIR} ${bin} rehearsal)
   rankwise_test(gallery ${programs}/gallery_test.sh ${PROJECT_SOURCE_DIR} $<TARGET_FILE:find_bugs>)
+  rankwise_test(example.small ${programs}/small_examples_test.sh ${bin})
   rankwise_test(example.short ${programs}/example_test.sh ${cli} $<TARGET_FILE:train_fashion>)
   rankwise_test(example.full HEAVY
     ${programs}/example_test.sh ${cli} $<TARGET_FILE:train_fashion> full)

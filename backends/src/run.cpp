@@ -13,6 +13,7 @@
 #include "rankwise/detail/rank.hpp"
 #include "rankwise/detail/staging.hpp"
 #include "rankwise/detail/threads.hpp"
+#include "rankwise/detail/window.hpp"
 #include "rankwise/nccl.hpp"
 #include "rankwise/sim.hpp"
 #include "rankwise/tcp.hpp"
@@ -47,7 +48,7 @@ Ranks connect(const Config& config) {
   for (auto& primitive : primitives) {
     const int rank = config.rank.value_or(static_cast<int>(ranks.size()));
     if (config.backends.contains(config.backend))
-      primitive = detail::with_staging(std::move(primitive), Device::cpu());
+      primitive = detail::with_staging(detail::with_windows(std::move(primitive)), Device::cpu());
     ranks.push_back(
         std::make_shared<detail::Rank>(std::move(primitive), config, rank, everyone, listeners));
   }
@@ -66,6 +67,7 @@ void pin_thread(const detail::Rank& rank) {
 
 Outcome play(detail::Rank& rank, const RankMain& rank_main, std::atomic<bool>& failed) {
   ProcessGroup world = rank.make_world();
+  const this_rank::Scope identity(world);
   std::exception_ptr thrown;
   const auto fail = [&](std::string_view reason) {
     thrown = std::current_exception();

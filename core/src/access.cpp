@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "rankwise/detail/signature.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {
@@ -15,14 +16,14 @@ std::uintptr_t begin_of(const Access& access) {
 
 bool reads(const Operation& call) {
   if (call.kind == CallKind::Broadcast) return call.peer == call.group->rank;
-  return call.kind != CallKind::Recv;
+  return !call.is_transfer() || is_outgoing(call.kind);
 }
 
 bool writes(const Operation& call) {
   const bool is_root = call.peer == call.group->rank;
   if (call.kind == CallKind::Reduce) return is_root;
   if (call.kind == CallKind::Broadcast) return !is_root;
-  return call.kind != CallKind::Send;
+  return !is_outgoing(call.kind);
 }
 
 std::vector<Access> accesses_of(std::span<const Operation> calls) {

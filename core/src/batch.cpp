@@ -7,7 +7,7 @@
 
 namespace rankwise {
 
-Batch::Batch(const ProcessGroup& group) : member_(group.member_) {}
+Batch::Batch(const ProcessGroup& group) : member_(detail::member_of(group)) {}
 
 Batch& Batch::add(Operation operation) {
   operations_.push_back(std::move(operation));

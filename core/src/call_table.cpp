@@ -19,9 +19,13 @@ std::string call_text(const Signature& call, std::string_view peer) {
   if (!call.is_transfer()) text += fmt::format(" #{}", call.number);
   switch (call.kind) {
     case CallKind::Send:
+    case CallKind::Put:
+    case CallKind::Signal:
       text += fmt::format(" to {}", peer);
       break;
     case CallKind::Recv:
+    case CallKind::Get:
+    case CallKind::WaitSignal:
       text += fmt::format(" from {}", peer);
       break;
     case CallKind::AllReduce:
@@ -39,6 +43,7 @@ std::string call_text(const Signature& call, std::string_view peer) {
     default:
       break;
   }
+  if (!call.terms.empty()) text += fmt::format(" ({})", call.terms);
   if (call.batch_size > 1) text += fmt::format(" in a batch of {}", call.batch_size);
   if (call.group != "world") text += fmt::format(" in {}", quote(call.group));
   return text;
@@ -46,6 +51,7 @@ std::string call_text(const Signature& call, std::string_view peer) {
 
 std::string tensor_text(const Signature& call) {
   if (call.kind == CallKind::Barrier || call.kind == CallKind::Split) return "";
+  if (has_slot(call.kind)) return call.name.empty() ? "" : quote(call.name);
   std::string text = to_string(call.dtype) + to_string(call.shape);
   if (call.uneven) text = fmt::format("{} of {}", call.rows, text);
   if (!call.name.empty()) text += fmt::format(" {}", quote(call.name));
@@ -66,6 +72,17 @@ std::string site_text(const Signature& call) { return fmt::format("{}:{}", call.
 
 std::string site_text(const CallSite& site) {
   return fmt::format("{}:{}", file_name(site), site.line());
+}
+
+std::string ranks_table(std::span<const RanksLine> lines, std::size_t most) {
+  const std::span shown = lines.first(std::min(lines.size(), most));
+  std::size_t width = 0;
+  for (const RanksLine& line : shown) width = std::max(width, format_ranks(line.ranks).size());
+  std::string table;
+  for (const auto& [ranks, text] : shown)
+    table += fmt::format("\n  {:{}}  {}", format_ranks(ranks), width, text);
+  if (lines.size() > most) table += fmt::format("\n  ... and {} more lines", lines.size() - most);
+  return table;
 }
 
 void CallTable::add(const Signature& call, std::string remark) { add("", call, std::move(remark)); }

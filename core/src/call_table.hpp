@@ -21,6 +21,14 @@ std::string call_text(const Signature& call);
 std::string site_text(const Signature& call);
 std::string site_text(const CallSite& site);
 
+struct RanksLine {
+  std::vector<int> ranks;
+  std::string text;
+};
+
+/// The first `most` lines, aligned, and a count of the rest. Each follows a line break.
+std::string ranks_table(std::span<const RanksLine> lines, std::size_t most);
+
 /// The body of an error: aligned lines of ranks and their calls, which fit a screen for any world.
 ///
 /// Ranks whose lines would read the same share one. In a table that is still long, the calls of one

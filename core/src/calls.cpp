@@ -39,10 +39,7 @@ class Draft {
   }
 
   void set_peer(std::string_view role, int peer) {
-    if (peer < 0 || peer >= size()) {
-      refuse(fmt::format("the {} is {}, but group {} has ranks 0 to {}", role, peer,
-                         detail::quote(call_.group->name), size() - 1));
-    }
+    if (peer < 0 || peer >= size()) refuse(no_member(*call_.group, role, peer));
     if (call_.is_transfer() && peer == rank()) {
       refuse(fmt::format("the {} is {}, this rank itself; use copy_from", role, peer));
     }
@@ -166,15 +163,22 @@ Operation finish_alltoall(Draft& draft) {
   return draft.done();
 }
 
-std::string name_and_site(const Operation& call) {
-  return fmt::format("{} at {}", detail::name_of(call.kind), detail::site_text(call.site));
-}
-
 }  // namespace
 
 void refuse(const Operation& call, std::string_view reason) {
-  const int rank = call.group->global_rank(call.group->rank);
-  throw UsageError(fmt::format("{} on rank {}: {}", name_and_site(call), rank, reason), {rank});
+  refuse(detail::name_of(call.kind), {call.group, call.site}, reason);
+}
+
+void refuse(std::string_view function, const Caller& caller, std::string_view reason) {
+  const int rank = caller.group->global_rank(caller.group->rank);
+  throw UsageError(fmt::format("{} at {} on rank {}: {}", function, detail::site_text(caller.site),
+                               rank, reason),
+                   {rank});
+}
+
+std::string no_member(const Group& group, std::string_view role, int rank) {
+  return fmt::format("the {} is {}, but group {} has ranks 0 to {}", role, rank,
+                     detail::quote(group.name), group.size() - 1);
 }
 
 void require_independent(std::span<const Operation> batch) {
@@ -183,8 +187,9 @@ void require_independent(std::span<const Operation> batch) {
     if (const Operation* other = earlier.conflict(access)) {
       refuse(
           *access.call,
-          fmt::format("its memory overlaps that of {} in the same batch, and one of them writes it",
-                      name_and_site(*other)));
+          fmt::format(
+              "its memory overlaps that of {} at {} in the same batch, and one of them writes it",
+              detail::name_of(other->kind), detail::site_text(other->site)));
     }
     earlier.insert(access);
   }

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "rankwise/detail/split.hpp"
@@ -21,6 +22,9 @@ struct Caller {
 
 /// Throws a UsageError that names the call, its line and its rank.
 [[noreturn]] void refuse(const Operation& call, std::string_view reason);
+[[noreturn]] void refuse(std::string_view function, const Caller& caller, std::string_view reason);
+/// The reason for a rank that is out of range.
+std::string no_member(const Group& group, std::string_view role, int rank);
 
 /// Refuses a batch in which one call writes memory that another reads or writes.
 void require_independent(std::span<const Operation> batch);

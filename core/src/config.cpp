@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "mesh_axes.hpp"
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/units.hpp"
@@ -110,6 +111,10 @@ void validate(const Config& config) {
   require_value(rank >= 0 && rank < size, "rank", rank, fmt::format("from 0 to {}", size - 1));
   require_value(config.timeout > 0s && config.timeout <= 10'000h, "timeout",
                 format_duration(config.timeout), "above 0 and at most 10000h");
+  if (const auto flaw = flaw_of(config.mesh, config.world_size); flaw && !config.mesh.empty()) {
+    throw ConfigError(
+        fmt::format("\"mesh\" is {}, but {}", shorten(axes_text(config.mesh), 200), *flaw));
+  }
 
   // Another backend may run the same file on fewer ranks than its faults name.
   validate(config.sim, config.backend == "sim" ? size : kMaxWorldSize);

@@ -36,6 +36,11 @@ void read(const Value& value, std::vector<Fault>& faults) {
   for (const Value& item : value.list()) read(item, faults.emplace_back());
 }
 
+void read(const Value& value, std::vector<Mesh::Axis>& axes) {
+  for (const auto& [name, size] : value.members())
+    axes.push_back({name, size.whole_number(-1, detail::kMaxWorldSize)});
+}
+
 void read(const Value& value, Config::Sim& sim, const std::filesystem::path& folder) {
   value.read_object({
       {"cluster", [&](const Value& v) { sim.cluster = detail::read_cluster(v, folder); }},
@@ -69,6 +74,7 @@ void read(const Value& value, Config& config, const std::filesystem::path& folde
       {"timeout", [&](const Value& v) { config.timeout = v.duration(); }},
       {"seed", [&](const Value& v) { config.seed = v.whole_number<std::uint64_t>(0, UINT64_MAX); }},
       {"device", [&](const Value& v) { config.device = v.text(); }},
+      {"mesh", [&](const Value& v) { read(v, config.mesh); }},
       {"check_finite", [&](const Value& v) { config.check_finite = v.boolean(); }},
       {"trace", [&](const Value& v) { config.trace = v.text(); }},
       {"trace_limit", [&](const Value& v) { config.trace_limit = v.bytes(); }},

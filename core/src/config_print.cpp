@@ -44,6 +44,7 @@ Ordered json_of(const Config& config) {
   json["timeout"] = format_duration(config.timeout);
   json["seed"] = config.seed;
   json["device"] = config.device;
+  for (const auto& [name, size] : config.mesh) json["mesh"][name] = size;
   json["check_finite"] = config.check_finite;
   if (!config.trace.empty()) json["trace"] = config.trace.string();
   json["trace_limit"] = config.trace_limit;

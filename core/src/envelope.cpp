@@ -23,7 +23,7 @@ template <class Signature, class Archive>
 void each_shared_field(Signature& s, Archive&& archive) {
   std::apply([&](auto&... field) { (archive.pass(field), ...); },
              std::tie(s.kind, s.uneven, s.meta, s.number, s.batch_size, s.op, s.peer, s.dtype,
-                      s.shape, s.rows, s.name));
+                      s.shape, s.rows, s.name, s.terms));
 }
 
 template <class Signature, class Archive>
@@ -121,7 +121,7 @@ detail::Signature detail::open_envelope(std::string_view envelope) {
   each_shared_field(signature, Reader{envelope});
   each_own_field(signature, Reader{envelope});
   Reader::require(envelope.size() < kAlignment && signature.kind >= CallKind::Send &&
-                  signature.kind <= CallKind::Split);
+                  signature.kind <= CallKind::WaitSignal);
   return signature;
 }
 

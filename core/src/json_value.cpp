@@ -14,17 +14,11 @@
 namespace rankwise::detail {
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;
 
 constexpr std::size_t kMaxBytes = 1 << 20;
 constexpr int kMaxDepth = 32;
-
-/// Long text is cut, so that one huge value cannot bury the message.
-std::string shorten(std::string text, std::size_t limit) {
-  if (text.size() <= limit) return text;
-  while (limit > 0 && (static_cast<unsigned char>(text[limit]) & 0xc0U) == 0x80U) --limit;
-  return text.substr(0, limit) + "...";
-}
+constexpr std::size_t kMaxKeys = 256;  // Keeping their order takes quadratic time.
 
 }  // namespace
 
@@ -57,6 +51,8 @@ Json parse_json(std::string_view text) {
         !keys.back().insert(parsed.get<std::string>()).second) {
       throw ConfigError(fmt::format("the key {} stands twice", shorten(parsed.dump(), 80)));
     }
+    if (!keys.empty() && keys.back().size() > kMaxKeys)
+      throw ConfigError(fmt::format("an object has at most {} keys", kMaxKeys));
     return true;
   };
   try {
@@ -72,18 +68,24 @@ std::string dump_json(const nlohmann::ordered_json& json, int indent) {
 }
 
 void JsonValue::read_object(const Readers& readers) const {
-  if (!json_.is_object()) refuse("an object");
-  for (const auto& item : json_.items()) {
-    const std::string path = path_to(item.key());
-    const auto reader = readers.find(item.key());
+  for (const auto& [key, value] : members()) {
+    const auto reader = readers.find(key);
     if (reader == readers.end()) {
       std::vector<std::string> known;
       for (const auto& entry : readers) known.push_back(entry.first);
       throw ConfigError(fmt::format("unknown key {}; the keys here are {}",
-                                    shorten(quote(path), 80), fmt::join(known, ", ")));
+                                    shorten(quote(value.path_), 80), fmt::join(known, ", ")));
     }
-    reader->second(JsonValue(item.value(), path));
+    reader->second(value);
   }
+}
+
+std::vector<std::pair<std::string, JsonValue>> JsonValue::members() const {
+  if (!json_.is_object()) refuse("an object");
+  std::vector<std::pair<std::string, JsonValue>> members;
+  for (const auto& item : json_.items())
+    members.emplace_back(item.key(), JsonValue(item.value(), path_to(item.key())));
+  return members;
 }
 
 std::vector<JsonValue> JsonValue::list() const {

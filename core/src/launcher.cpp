@@ -130,7 +130,10 @@ Config resolve(Config config, const Environment& environment) {
 
 Placement place(const Config& config, int rank, const Environment& environment) {
   const bool nccl = config.backend == "nccl";
-  if (!nccl && config.device != "cuda") return {};
+  const int on_host = config.rank ? local_rank(environment).value_or(rank) : rank;
+  const int per_node = config.sim.ranks_per_node.value_or(config.sim.cluster.ranks_per_node);
+  const int local = config.backend == "sim" ? rank % per_node : on_host;
+  if (!nccl && config.device != "cuda") return {.local_rank = local};
   int gpus = 0;
   try {
     gpus = cuda().device_count();
@@ -138,9 +141,11 @@ Placement place(const Config& config, int rank, const Environment& environment) 
     throw BackendError(fmt::format("the config asks for {}, but {}",
                                    nccl ? "\"nccl\"" : "the device \"cuda\"", error.what()));
   }
-  const Device gpu =
-      Device::cuda((config.rank ? local_rank(environment).value_or(rank) : rank) % gpus);
-  return {.device = config.device == "cpu" ? Device::cpu() : gpu, .gpu = gpu, .bound = nccl};
+  const Device gpu = Device::cuda(on_host % gpus);
+  return {.device = config.device == "cpu" ? Device::cpu() : gpu,
+          .gpu = gpu,
+          .bound = nccl,
+          .local_rank = local};
 }
 
 }  // namespace rankwise::detail

@@ -15,8 +15,8 @@ constexpr std::ptrdiff_t kOldestSeries = 512;
 constexpr std::ptrdiff_t kNewestSeries = 3584;
 
 Series series_of(CallKind kind, std::uint64_t channel, int rank, int peer) {
-  if (kind == CallKind::Send) return {channel, rank, peer};
-  return kind == CallKind::Recv ? Series(channel, peer, rank) : Series(channel, -1, -1);
+  if (is_outgoing(kind)) return {channel, rank, peer};
+  return is_transfer(kind) ? Series(channel, peer, rank) : Series(channel, -1, -1);
 }
 
 Series series_of(const OpenCall& open) {
@@ -173,8 +173,9 @@ Reports reconcile(const Accounts& accounts) {
   Reports reports;
   for (const auto& [rank, account] : accounts) {
     for (OpenCall& open : reports.emplace(rank, account.report).first->second.calls) {
-      if (open.call.is_transfer() ? has_made(accounts, open.call.peer, open)
-                                  : met.contains(collective_of(open))) {
+      if (open.call.is_transfer()
+              ? needs_no_partner(open.call.kind) || has_made(accounts, open.call.peer, open)
+              : met.contains(collective_of(open))) {
         open.held_by.emplace();
       }
     }

@@ -5,12 +5,10 @@
 #include <algorithm>
 
 #include "rankwise/detail/cuda.hpp"
+#include "rankwise/detail/signature.hpp"
 
 namespace rankwise::detail {
 namespace {
-
-constexpr std::string_view kCapturing =
-    "it cannot be captured into a CUDA graph; make it between two graphs";
 
 bool has_tensors(const Operation& call) {
   return call.kind != CallKind::Barrier && call.kind != CallKind::Split;
@@ -42,6 +40,13 @@ std::shared_ptr<Member> Member::host_only() const {
   return variant;
 }
 
+std::shared_ptr<Member> Member::catch_up(Device device) const {
+  if (after_) Stream::current(device).wait(*after_);
+  auto variant = std::make_shared<Member>(*this);
+  variant->after_.reset();
+  return variant;
+}
+
 std::vector<Operation> Member::alone(Operation&& operation) {
   std::vector<Operation> batch;
   batch.push_back(std::move(operation));
@@ -59,16 +64,40 @@ CommHandle Member::start(std::vector<Operation> batch) {
   return rank_->start(numbered(std::move(batch)));
 }
 
+Group Member::join(Operation&& split) {
+  const std::shared_ptr<Group> joined = split.joined;
+  call(std::move(split));
+  if (joined->members) rank_->note_group(joined->id);
+  return *joined;
+}
+
+std::optional<ProcessGroup> Member::split(int color, int key, const std::string& name,
+                                          CallSite site) {
+  Group joined = join(calls::split(at(std::move(site)), {color, key, rank_->unused_group_id()}));
+  if (color < 0) return std::nullopt;
+  joined.name =
+      name.empty() ? fmt::format("{}#{}/{}", group_->name, counts_->collectives, color) : name;
+  return ProcessGroup(std::make_shared<Member>(rank_, std::move(joined)));
+}
+
+std::shared_ptr<Member> Member::allocate(std::shared_ptr<Window> window, CallSite site) {
+  Operation operation = calls::split(at(std::move(site)), {0, 0, rank_->unused_group_id()});
+  operation.kind = CallKind::Allocate;
+  operation.window = std::move(window);
+  Group joined = join(std::move(operation));
+  joined.name = group_->name;
+  return Member(rank_, std::move(joined)).host_only();
+}
+
+void Member::perform(Operation&& operation, const Rank::Step& step) {
+  rank_->perform(numbered(alone(std::move(operation))), step);
+}
+
 void Member::require_served_device(const Operation& operation) const {
   const Device device = operation.device();
-  if (device == Device::meta() && !rank_->simulated()) {
-    calls::refuse(operation, "meta tensors have no data, so only the simulator takes them");
-  }
+  if (const std::string why = rank_->objection_to(device); !why.empty())
+    calls::refuse(operation, why);
   if (!is_cuda(device)) return;
-  if (const Placement& placement = rank_->placement(); placement.bound && device != placement.gpu) {
-    calls::refuse(operation, fmt::format("its tensors are on {}, but this rank's GPU is {}",
-                                         to_string(device), to_string(placement.gpu.value())));
-  }
   for (const Tensor* tensor : {&operation.in, &operation.out}) {
     const bool seen = tensor == &operation.out && tensor->data() == operation.in.data();
     if (seen || !is_cuda(tensor->device())) continue;
@@ -107,8 +136,9 @@ std::vector<Operation> Member::numbered(std::vector<Operation> batch) {
   for (Operation& operation : batch) {
     operation.host_only = host_only_ || !has_tensors(operation);
     if (operation.is_transfer()) {
-      operation.channel = transfer_channel(*group_);
-      operation.number = ++counts_->transfers[{operation.kind, operation.peer}];
+      operation.channel = has_slot(operation.kind) ? slot_channel(*group_, operation.slot)
+                                                   : transfer_channel(*group_);
+      operation.number = ++counts_->transfers[{operation.kind, operation.peer, operation.slot}];
     } else {
       operation.number = ++counts_->collectives;
       operation.batch_size = collectives;

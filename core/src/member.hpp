@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -16,6 +17,14 @@ namespace rankwise::detail {
 /// A group's transfers and its collectives never share a channel, nor do two groups.
 inline std::uint64_t transfer_channel(const Group& group) { return 2 * group.id; }
 inline std::uint64_t collective_channel(const Group& group) { return 2 * group.id + 1; }
+
+/// Each slot of a window has one too, on which its signals and waits are counted.
+inline std::uint64_t slot_channel(const Group& group, int slot) {
+  return transfer_channel(group) + ((slot + std::uint64_t{1}) << 48);
+}
+
+constexpr std::string_view kCapturing =
+    "it cannot be captured into a CUDA graph; make it between two graphs";
 
 /// One rank's place in one group: the state that copies of a ProcessGroup share. It numbers the
 /// group's calls on their way to the Rank.
@@ -31,23 +40,31 @@ class Member {
   std::shared_ptr<Member> after(const Event& event) const;
   std::shared_ptr<Member> host_only() const;
 
-  /// How many it has made.
-  std::uint64_t collectives() const { return counts_->collectives; }
+  /// For work of the caller's own on that device: makes its current stream follow the event of
+  /// after(), if any. Returns the member whose calls follow that stream.
+  std::shared_ptr<Member> catch_up(Device device) const;
 
   calls::Caller at(CallSite site) const { return {group_, std::move(site)}; }
 
   void call(Operation&& operation);
   CommHandle start(Operation&& operation) { return start(alone(std::move(operation))); }
   CommHandle start(std::vector<Operation> batch);
+  std::optional<ProcessGroup> split(int color, int key, const std::string& name, CallSite site);
+  /// Returns this member in the window's own group, which has this one's name and members.
+  std::shared_ptr<Member> allocate(std::shared_ptr<Window> window, CallSite site);
+  /// See Rank::perform().
+  void perform(Operation&& operation, const Rank::Step& step);
+
+  void require_served_device(const Operation& operation) const;
 
  private:
   struct Counts {
     std::uint64_t collectives = 0;
-    std::map<std::pair<CallKind, int>, std::uint64_t> transfers;  // By direction and peer.
+    std::map<std::tuple<CallKind, int, int>, std::uint64_t> transfers;  // With peer and slot.
   };
 
   static std::vector<Operation> alone(Operation&& operation);
-  void require_served_device(const Operation& operation) const;
+  Group join(Operation&& split);
   /// Checks the batch, and gives a stream to make current for it: the host's changes nothing.
   Stream prepare(const std::vector<Operation>& batch) const;
   std::vector<Operation> numbered(std::vector<Operation> batch);
@@ -58,5 +75,7 @@ class Member {
   std::optional<Event> after_;
   bool host_only_ = false;
 };
+
+inline Rank& rank_of(const ProcessGroup& group) { return *member_of(group)->rank(); }
 
 }  // namespace rankwise::detail

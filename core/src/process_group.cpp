@@ -2,8 +2,11 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "calls.hpp"
 #include "member.hpp"
+#include "rankwise/detail/host_only.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/units.hpp"
 
@@ -27,8 +30,12 @@ ProcessGroup ProcessGroup::after(const Event& event) const {
   return ProcessGroup(member_->after(event));
 }
 
+const std::shared_ptr<detail::Member>& detail::member_of(const ProcessGroup& group) {
+  return group.member_;
+}
+
 ProcessGroup detail::host_only(const ProcessGroup& group) {
-  return ProcessGroup(group.member_->host_only());
+  return ProcessGroup(member_of(group)->host_only());
 }
 
 int ProcessGroup::global_rank(int group_rank) const {
@@ -37,6 +44,17 @@ int ProcessGroup::global_rank(int group_rank) const {
                                  detail::quote(name()), size() - 1));
   }
   return member_->group()->global_rank(group_rank);
+}
+
+std::optional<int> ProcessGroup::group_rank(int global_rank) const {
+  if (const int world = member_->rank()->identity().size; global_rank < 0 || global_rank >= world) {
+    throw UsageError(
+        fmt::format("group_rank({}): the world has ranks 0 to {}", global_rank, world - 1));
+  }
+  const std::vector<int>& members = *member_->group()->members;
+  const auto found = std::ranges::find(members, global_rank);
+  if (found == members.end()) return std::nullopt;
+  return static_cast<int>(found - members.begin());
 }
 
 std::chrono::nanoseconds ProcessGroup::now() const { return member_->rank()->primitive().now(); }
@@ -50,8 +68,8 @@ void ProcessGroup::elapse(std::chrono::nanoseconds duration) const {
 }
 
 Span::Span(const ProcessGroup& group, std::string_view name) {
-  if (!group.member_->rank()->traced()) return;
-  rank_ = group.member_->rank();
+  if (!detail::rank_of(group).traced()) return;
+  rank_ = detail::member_of(group)->rank();
   name_ = name.substr(0, Tensor::kMaxNameBytes);
   start_ = group.now();
 }
@@ -62,17 +80,9 @@ Span::~Span() {
 
 std::optional<ProcessGroup> ProcessGroup::split(int color, int key, std::string name,
                                                 CallSite site) const {
-  const std::shared_ptr<detail::Rank>& rank = member_->rank();
-  Operation call =
-      calls::split(member_->at(std::move(site)), {color, key, rank->unused_group_id()});
-  const std::shared_ptr<Group> joined = call.joined;
-  member_->call(std::move(call));
-  if (color < 0) return std::nullopt;
-
-  joined->name = name.empty() ? fmt::format("{}#{}/{}", this->name(), member_->collectives(), color)
-                              : std::move(name);
-  rank->note_group(joined->id);
-  return ProcessGroup(std::make_shared<detail::Member>(rank, *joined));
+  std::optional<ProcessGroup> group = member_->split(color, key, name, std::move(site));
+  if (group) member_->rank()->remember(std::move(name), *group);
+  return group;
 }
 
 Tensor ProcessGroup::allgather(const Tensor& in, CallSite site) const {

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <thread>
 
 #include "finite.hpp"
 #include "member.hpp"
@@ -10,6 +11,8 @@
 #include "rankwise/detail/cuda.hpp"
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/posted.hpp"
+#include "rankwise/detail/stalls.hpp"
+#include "rankwise/detail/window.hpp"
 
 namespace rankwise::detail {
 
@@ -22,12 +25,33 @@ Rank::Rank(std::unique_ptr<CommunicationPrimitive> primitive, const Config& conf
       everyone_(std::move(everyone)),
       timeout_(config.timeout),
       check_finite_(config.check_finite),
+      real_(config.backend == "tcp" || config.backend == "nccl"),
       simulated_(config.backend == "sim"),
-      placement_(place(config, rank)) {}
+      placement_(place(config, rank)),
+      kit_{Random(config.seed).keyed("common"), Random(config.seed).keyed("rank").keyed(rank),
+           config.mesh} {
+  if (config.rank) process_identity_.emplace(identity());
+}
 
 ProcessGroup Rank::make_world() {
-  return ProcessGroup(std::make_shared<Member>(
+  ProcessGroup world(std::make_shared<Member>(
       shared_from_this(), Group{.id = 0, .name = "world", .members = everyone_, .rank = rank_}));
+  remember("world", world);
+  return world;
+}
+
+void Rank::remember(std::string name, const ProcessGroup& group) {
+  if (!name.empty()) named_.insert_or_assign(std::move(name), group);
+}
+
+std::optional<ProcessGroup> Rank::recall(std::string_view name) const {
+  primitive();
+  const auto found = named_.find(name);
+  return found == named_.end() ? std::nullopt : std::optional(found->second);
+}
+
+void Rank::require_running() const {
+  if (const std::exception_ptr cause = primitive().failure()) std::rethrow_exception(cause);
 }
 
 CommunicationPrimitive& Rank::primitive() const {
@@ -35,8 +59,19 @@ CommunicationPrimitive& Rank::primitive() const {
   return *primitive_;
 }
 
+std::string Rank::objection_to(Device device) const {
+  if (device == Device::meta() && !simulated_)
+    return "meta tensors have no data, so only the simulator takes them";
+  if (!is_cuda(device) || !placement_.bound || device == placement_.gpu) return "";
+  return fmt::format("its tensors are on {}, but this rank's GPU is {}", to_string(device),
+                     to_string(placement_.gpu.value()));
+}
+
 Pending Rank::submit(std::vector<Operation> operations, bool blocking) {
-  if (!operations.front().host_only) release_handed_over();  // Freeing may wait for the GPU.
+  if (!operations.front().host_only) {  // Freeing may wait for the GPU.
+    release_handed_over();
+    release_retired();
+  }
   if (std::exception_ptr cause = primitive().failure()) return {.error = std::move(cause)};
   if (tracer_) Tracer::prepare(operations);
   auto request = std::make_shared<Request>(std::move(operations), blocking);
@@ -79,6 +114,47 @@ CommHandle Rank::start(std::vector<Operation> operations) {
   pending->id = ++handles_;
   if (pending->request) unwaited_.emplace(pending->id, pending);
   return {shared_from_this(), std::move(pending)};
+}
+
+void Rank::perform(std::vector<Operation> operations, const Step& step) {
+  require_running();
+  if (tracer_) Tracer::prepare(operations);
+  Pending pending{.request = std::make_shared<Request>(std::move(operations), /*blocking=*/true)};
+  const std::chrono::nanoseconds start = primitive_->now();
+  if (tracer_) tracer_->made(*pending.request, start);
+  pending.request->complete(repeat(*pending.request, step, start));
+  wait(pending);
+  if (pending.error) std::rethrow_exception(pending.error);
+}
+
+std::exception_ptr Rank::repeat(const Request& request, const Step& step,
+                                std::chrono::nanoseconds start) const {
+  using namespace std::chrono_literals;
+  const Operation& call = request.operations().front();
+  try {
+    while (!step(call)) {
+      require_running();
+      const std::chrono::nanoseconds waited = primitive_->now() - start;
+      if (waited >= timeout_)
+        throw timeout_error(request, {{rank_, {.calls = {open_call(call, true)}}}});
+      if (waited > 1ms)
+        std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 100, 1ms));
+    }
+    return nullptr;
+  } catch (const BackendError& error) {
+    return std::make_exception_ptr(device_error(call, error.what()));
+  } catch (const Error&) {
+    return std::current_exception();
+  }
+}
+
+// Here, because freeing a GPU's memory would hold up the backend's thread. After a failure nothing
+// says that the others are done with it, so it stays as long as this Rank.
+void Rank::release_retired() {
+  std::erase_if(retired_, [&](const std::shared_ptr<WindowService>& service) {
+    service->leave();
+    return service.use_count() == 1 && (primitive_ ? running() : !failure_);
+  });
 }
 
 void Rank::wait(Pending& pending) {
@@ -186,7 +262,7 @@ void Rank::fail(std::string_view reason) {
 }
 
 void Rank::give_up(std::string_view reason) {
-  if (!primitive_ || primitive_->failure()) return;
+  if (!running()) return;
   gave_up_ = true;
   primitive_->abort(std::make_exception_ptr(
       PeerError(fmt::format("rank {} failed: {}", rank_, reason), {rank_})));
@@ -207,6 +283,9 @@ std::exception_ptr Rank::close() {
   failure_ = primitive_->failure();
   if (tracer_) std::exchange(tracer_, nullptr)->close(end, failure_);
   primitive_.reset();
+  named_.clear();
+  release_retired();
+  process_identity_.reset();
   return failure_;
 }
 

@@ -6,6 +6,8 @@
 #include <array>
 #include <span>
 
+#include "rankwise/detail/window.hpp"
+
 namespace rankwise::detail {
 namespace {
 
@@ -26,6 +28,11 @@ std::string rows_of(const Operation& call) {
   if (call.send_rows.empty()) return "";
   if (call.kind == CallKind::AllToAll) return "rows";
   return list_rows(shared_rows(call));
+}
+
+std::string terms_of(const Operation& call) {
+  if (call.kind == CallKind::Allocate) return call.window->terms;
+  return has_slot(call.kind) ? fmt::format("slot {}", call.slot) : "";
 }
 
 }  // namespace
@@ -57,7 +64,8 @@ Signature signature_of(const Operation& operation) {
   }
 
   const Group& group = *operation.group;
-  const Tensor& tensor = operation.tensor();
+  const bool allocates = operation.kind == CallKind::Allocate;
+  const Tensor& tensor = allocates ? operation.window->own.data : operation.tensor();
   const bool uneven = !operation.send_rows.empty();
   return {.kind = operation.kind,
           .uneven = uneven,
@@ -70,6 +78,7 @@ Signature signature_of(const Operation& operation) {
           .shape = uneven ? tensor.shape().row() : tensor.shape(),
           .rows = rows_of(operation),
           .name = tensor.name(),
+          .terms = terms_of(operation),
           .rank = group.global_rank(group.rank),
           .group = group.name.substr(0, kMaxLabelBytes),
           .file = std::string(file_name(operation.site)),
@@ -89,6 +98,7 @@ std::optional<std::string_view> difference(const Signature& a, const Signature& 
   if (a.shape != b.shape) return "shape";
   if (a.rows != b.rows) return "rows";
   if (a.meta != b.meta) return "device";
+  if (a.terms != b.terms) return "options";
   if (a.batch_size != b.batch_size) return "batch";
   return std::nullopt;
 }
@@ -98,9 +108,11 @@ std::string_view file_name(const CallSite& site) {
 }
 
 std::string_view name_of(CallKind kind) {
-  constexpr std::array<std::string_view, 12> kNames{
-      "send",           "recv",   "allreduce", "reduce",   "broadcast", "allgather",
-      "reduce_scatter", "gather", "scatter",   "alltoall", "barrier",   "split"};
+  constexpr std::array<std::string_view, 17> kNames{
+      "send",      "recv",           "allreduce",        "reduce",  "broadcast",
+      "allgather", "reduce_scatter", "gather",           "scatter", "alltoall",
+      "barrier",   "split",          "symmetric_memory", "put",     "get",
+      "signal",    "wait_signal"};
   return kNames.at(static_cast<std::size_t>(kind));
 }
 

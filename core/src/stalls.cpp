@@ -15,6 +15,9 @@ namespace {
 
 using Wait = WaitGraph::Wait;
 
+constexpr std::string_view kSignalHint =
+    "each wait needs one signal from that peer in that slot; signal first, and then wait";
+
 std::string waiting_for(const std::vector<int>& ranks) {
   return ranks.empty() ? "(under way)" : fmt::format("(waiting for {})", format_ranks(ranks));
 }
@@ -76,6 +79,7 @@ struct Orphans {
   std::vector<int> gone;
   std::vector<int> waiting;
   bool collective = false;
+  bool signal = false;
 };
 
 Orphans find_orphans(const WaitGraph& graph, const Reports& reports) {
@@ -100,6 +104,7 @@ Orphans find_orphans(const WaitGraph& graph, const Reports& reports) {
     if (!orphaned) continue;
     orphans.waiting.push_back(open.call.rank);
     if (!open.call.is_transfer()) orphans.collective = true;
+    if (open.call.kind == CallKind::WaitSignal) orphans.signal = true;
   }
   orphans.gone = sorted_set(std::move(orphans.gone));
   orphans.waiting = sorted_set(std::move(orphans.waiting));
@@ -113,6 +118,7 @@ std::string orphans_headline(const Orphans& orphans) {
 }
 
 std::string_view orphans_hint(const Orphans& orphans) {
+  if (orphans.signal) return kSignalHint;
   return orphans.collective ? "every member must make every collective; look for an early return, "
                               "or a loop whose length differs by rank"
                             : "each send needs one receive, and each receive one send; look for an "
@@ -144,6 +150,7 @@ std::string_view cycle_hint(const Cycle& cycle) {
     return static_cast<std::size_t>(
         std::ranges::count(cycle, kind, [](const OpenCall* open) { return open->call.kind; }));
   };
+  if (count(CallKind::WaitSignal) > 0) return kSignalHint;
   const std::size_t sends = count(CallKind::Send);
   const std::size_t receives = count(CallKind::Recv);
   if (sends + receives == 0) {
@@ -215,6 +222,19 @@ std::optional<DeadlockError> find_deadlock(const Reports& reports) {
   return DeadlockError(fmt::format("deadlock: {}{}{}", fmt::join(findings, "; and "),
                                    table_text(graph, reports, blamed), advice),
                        blamed);
+}
+
+DeadlockError unsignalled_error(const Operation& wait) {
+  const Signature call = signature_of(wait);
+  CallTable table;
+  table.add(call);
+  const std::string headline =
+      call.peer == call.rank
+          ? fmt::format("rank {} waits for a signal from itself, and has sent none", call.rank)
+          : fmt::format("rank {} has dropped its symmetric memory while rank {} still waits for it",
+                        call.peer, call.rank);
+  return DeadlockError(fmt::format("deadlock: {}{}\nhint: {}", headline, table.text(), kSignalHint),
+                       {call.peer});
 }
 
 TimeoutError timeout_error(const Request& overdue, const Reports& reports) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "json_value.hpp"
+#include "rankwise/detail/signature.hpp"
 
 namespace rankwise::detail {
 namespace {
@@ -35,9 +36,11 @@ std::string metadata(std::string_view what, int rank, int row, std::string_view 
 std::string meeting_of(const TraceEvent& event, const Operation& call) {
   const Group& group = *call.group;
   if (!event.peer) return fmt::format("{}.{}#{}", group.id, group.global_rank(0), call.number);
-  const bool sends = call.kind == CallKind::Send;
-  return fmt::format("{}.{}>{}#{}", group.id, sends ? event.rank : *event.peer,
-                     sends ? *event.peer : event.rank, call.number);
+  const bool sends = is_outgoing(call.kind);
+  std::string meeting = fmt::format("{}.{}>{}#{}", group.id, sends ? event.rank : *event.peer,
+                                    sends ? *event.peer : event.rank, call.number);
+  if (has_slot(call.kind)) return fmt::format("{} slot {}", meeting, call.slot);
+  return is_one_sided(call.kind) ? fmt::format("{} {}", meeting, event.name) : meeting;
 }
 
 /// From the start of a send to the end of its receive. An end must lie within its slice.
@@ -88,8 +91,9 @@ std::string call_json(const TraceEvent& event, const Operation& call, std::uint6
     json += slice("phase", "moving", event.rank, row, event.time + event.waiting,
                   event.duration - event.waiting);
   }
-  if (event.peer && !event.failed)
-    json += arrow_end(event, call.kind == CallKind::Send, meeting, row);
+  const bool has_other_end = event.peer && (!is_one_sided(call.kind) || has_slot(call.kind));
+  if (has_other_end && !event.failed)
+    json += arrow_end(event, is_outgoing(call.kind), meeting, row);
   return json;
 }
 

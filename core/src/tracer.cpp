@@ -101,16 +101,16 @@ void Tracer::ended(const Request& request, Time now) {
     const Time end = std::clamp(finished.value_or(now), open.made, now);
     TraceEvent event =
         event_of(TraceEvent::Kind::Call, std::string(name_of(call.kind)), open.made, end);
-    const Time moved = failed && !finished ? end : started.value_or(open.made);
+    const bool only_waits = call.kind == CallKind::WaitSignal || (failed && !finished);
+    const Time moved = only_waits ? end : started.value_or(open.made);
     event.waiting = std::clamp(moved, open.made, end) - open.made;
     event.number = call.number;
     event.group = call.group->name;
     event.group_size = call.group->size();
     if (call.is_transfer()) event.peer = call.group->global_rank(call.peer);
     event.tensor = call.tensor().name();
-    event.bytes = call.kind == CallKind::Split
-                      ? 0
-                      : static_cast<std::int64_t>(std::max(call.in.bytes(), call.out.bytes()));
+    event.bytes =
+        call.joined ? 0 : static_cast<std::int64_t>(std::max(call.in.bytes(), call.out.bytes()));
     event.algorithm = algorithm;
     event.file = file_name(call.site);
     event.line = call.site.line();

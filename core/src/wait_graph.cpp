@@ -57,7 +57,7 @@ void WaitGraph::match_transfers() {
   for (const auto& [rank, report] : reports_) {
     for (const OpenCall& open : report.calls) {
       if (!open.call.is_transfer() || open.held_by) continue;
-      const bool sends = open.call.kind == CallKind::Send;
+      const bool sends = is_outgoing(open.call.kind);
       const int peer = open.call.peer;
       routes[sends ? Route(open.channel, rank, peer) : Route(open.channel, peer, rank)][sends]
           .push_back(&open);

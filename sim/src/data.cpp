@@ -7,6 +7,7 @@
 #include "rankwise/detail/slots.hpp"
 #include "rankwise/detail/split.hpp"
 #include "rankwise/detail/tensor_support.hpp"
+#include "shared_window.hpp"
 
 namespace rankwise::sim {
 namespace {
@@ -75,7 +76,7 @@ void split(const Meeting& meeting) {
 
 }  // namespace
 
-void move_data(const Meeting& meeting) {
+void move_data(const Meeting& meeting, std::uint64_t seed) {
   const Operation& first = *meeting.front().call;
   if (first.in.device() == Device::meta() || first.out.device() == Device::meta()) return;
   const auto root = [&]() -> const Operation& { return *meeting[first.peer].call; };
@@ -103,6 +104,14 @@ void move_data(const Meeting& meeting) {
       return alltoall(meeting);
     case CallKind::Split:
       return split(meeting);
+    case CallKind::Allocate:
+      split(meeting);
+      return SharedWindow::open(meeting, seed);
+    case CallKind::Put:
+    case CallKind::Get:
+    case CallKind::Signal:
+      return SharedWindow::of(first).arrive(first);
+    case CallKind::WaitSignal:
     case CallKind::Barrier:
       return;
   }

@@ -23,9 +23,10 @@ std::vector<Tensor> outputs_of(const Operation& call) {
   return outputs;
 }
 
-/// An alltoall that only gives is passed over, as a receiver's output may hold none of its data.
+/// An alltoall that only gives is passed over, as a receiver's output may hold none of its data;
+/// and so is a put, which has no receiver.
 bool can_be_flipped(const Operation& call) {
-  if (call.kind == CallKind::Split || call.group->size() == 1) return false;
+  if (call.joined || call.kind == CallKind::Put || call.group->size() == 1) return false;
   if (!outputs_of(call).empty()) return true;
   return call.kind != CallKind::AllToAll && !detail::accesses_of({&call, 1}).empty();
 }
@@ -58,9 +59,9 @@ bool Faults::Planned::in_effect(Time time) const {
   return span && span->begin <= time && time < span->end;
 }
 
-bool Faults::Planned::slows(const Meeting& meeting) const {
-  if (!slowdown() || fault.kind == SlowRank || meeting.size() == 1) return false;
-  return !fault.peer || std::ranges::find(meeting, *fault.peer, &Posted::rank) != meeting.end();
+bool Faults::Planned::slows(std::span<const int> parties) const {
+  if (!slowdown() || fault.kind == SlowRank || parties.size() == 1) return false;
+  return !fault.peer || std::ranges::find(parties, *fault.peer) != parties.end();
 }
 
 void Faults::add(const Fault& fault) {
@@ -109,15 +110,15 @@ Time Faults::compute_end(Time start, Work work) const {
   return finish_time(start, work, slowdowns);
 }
 
-void Faults::add_slowdowns(const Meeting& meeting, std::vector<Slowdown>& slowdowns) const {
+void Faults::add_slowdowns(std::span<const int> parties, std::vector<Slowdown>& slowdowns) const {
   for (const Planned& planned : planned_) {
-    if (planned.slows(meeting)) slowdowns.push_back(*planned.slowdown());
+    if (planned.slows(parties)) slowdowns.push_back(*planned.slowdown());
   }
 }
 
-void Faults::add_holders(const Meeting& meeting, Time time, std::vector<int>& ranks) const {
+void Faults::add_holders(std::span<const int> parties, Time time, std::vector<int>& ranks) const {
   for (const Planned& planned : planned_) {
-    if (!planned.slows(meeting) || !planned.in_effect(time)) continue;
+    if (!planned.slows(parties) || !planned.in_effect(time)) continue;
     ranks.push_back(planned.fault.rank);
     if (planned.fault.peer) ranks.push_back(*planned.fault.peer);
   }

@@ -31,9 +31,9 @@ class Faults {
   Time compute_end(Time start, Work work) const;
 
   /// Adds what slows a meeting in which this rank takes part.
-  void add_slowdowns(const Meeting& meeting, std::vector<Slowdown>& slowdowns) const;
+  void add_slowdowns(std::span<const int> parties, std::vector<Slowdown>& slowdowns) const;
   /// Adds the ranks to blame if that meeting is slowed at `time`.
-  void add_holders(const Meeting& meeting, Time time, std::vector<int>& ranks) const;
+  void add_holders(std::span<const int> parties, Time time, std::vector<int>& ranks) const;
   /// A line for a timeout's message, if a fault delays the rank at `time`.
   std::string note(Time time) const;
   /// Flips the bits that are due in `own`, once its meeting has moved the data.
@@ -47,7 +47,7 @@ class Faults {
 
     std::optional<Slowdown> slowdown() const;
     bool in_effect(Time time) const;
-    bool slows(const Meeting& meeting) const;
+    bool slows(std::span<const int> parties) const;
   };
 
   std::vector<Planned> planned_;

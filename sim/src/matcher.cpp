@@ -1,8 +1,23 @@
 #include "matcher.hpp"
 
+#include "rankwise/detail/signature.hpp"
+
 namespace rankwise::sim {
 
+std::vector<int> parties_of(const Meeting& meeting) {
+  std::vector<int> ranks;
+  ranks.reserve(meeting.size());
+  for (const Posted& member : meeting) ranks.push_back(member.rank());
+  const Operation& first = *meeting.front().call;
+  if (is_one_sided(first.kind) && first.peer != first.group->rank) {
+    ranks.insert(detail::is_outgoing(first.kind) ? ranks.end() : ranks.begin(),
+                 first.group->global_rank(first.peer));
+  }
+  return ranks;
+}
+
 std::vector<Meeting> Matcher::post(Posted posted) {
+  if (detail::needs_no_partner(posted.call->kind)) return {{std::move(posted)}};
   if (posted.call->is_transfer()) return post_transfer(std::move(posted));
   const int rank = posted.rank();
   collectives_[rank].push_back(std::move(posted));

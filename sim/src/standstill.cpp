@@ -37,7 +37,7 @@ bool World::may_advance_to(Time next) {
   }
   const Time deadline = deadlines_.empty() ? kNever : deadlines_.begin()->first;
   if (next <= deadline && next != kNever) return true;
-  if (wake_pollers()) return false;
+  if (wake_pollers() || await_gpu_signals()) return false;
   time_out();
 }
 
@@ -47,7 +47,7 @@ void World::handle_standstill() {
     for (const int rank : finished_) make_ready(rank);
     return;
   }
-  if (wake_pollers()) return;
+  if (wake_pollers() || await_gpu_signals()) return;
   detail::Reports all = reports(Occasion::Standstill);
   // Under with_collectives(), a rank may await a request that never reached the simulator.
   for (auto& [rank, report] : all) {
@@ -122,11 +122,15 @@ detail::Reports World::reports(Occasion occasion) const {
     return open;
   };
   for (const Posted& posted : matcher_.calls()) add(posted);
+  for (const auto& [rank, posted] : signal_waits_) {
+    const auto signaller = SharedWindow::of(*posted.call).signaller(*posted.call);
+    if (occasion != Occasion::Search || signaller != SharedWindow::Signaller::GpuKernels)
+      add(posted);
+  }
   for (const auto& [id, passage] : traffic_.passages()) {
     std::vector<int> holders;
-    for (const Posted& member : passage.meeting) {
-      seats_[member.rank()].faults.add_holders(passage.meeting, now_, holders);
-    }
+    const std::vector<int> parties = parties_of(passage.meeting);
+    for (const int rank : parties) seats_[rank].faults.add_holders(parties, now_, holders);
     for (const Posted& member : passage.meeting) add(member).held_by = holders;
   }
   return reports;

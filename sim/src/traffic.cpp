@@ -22,12 +22,16 @@ double whole_bytes(const Meeting& meeting) {
   return static_cast<double>(largest) * static_cast<double>(meeting.size());
 }
 
+CallKind costed_as(CallKind kind, std::size_t parties) {
+  if (is_one_sided(kind)) return parties == 1 ? CallKind::Barrier : CallKind::Send;
+  return kind == CallKind::Allocate ? CallKind::Split : kind;
+}
+
 Pattern pattern_of(const Meeting& meeting, const Cluster& cluster) {
   const Operation& first = *meeting.front().call;
-  std::vector<int> members;
-  members.reserve(meeting.size());
-  for (const Posted& member : meeting) members.push_back(member.rank());
-  Call call{first.kind, members, whole_bytes(meeting), first.is_transfer() ? 0 : first.peer};
+  const std::vector<int> members = parties_of(meeting);
+  Call call{costed_as(first.kind, members.size()), members, whole_bytes(meeting),
+            first.is_transfer() ? 0 : first.peer};
   if (detail::compares_pairs(first)) {
     call.piece = [&](int from, int to) {
       const Operation& sender = *meeting[from].call;
@@ -57,7 +61,7 @@ Passage& Traffic::add(Meeting meeting, Time now, Jitter& jitter) {
   const Estimate cost = estimate(pattern, cluster_, tuning_);
   const long double slower = jitter(Work(1)).count();
   // Never nothing, or a loop of such calls would stop the clock for all other ranks.
-  const Work least(meeting.size() > 1 && cost.total() < 1e-9 ? 1 : 0);
+  const Work least(pattern.ranks > 1 && cost.total() < 1e-9 ? 1 : 0);
   Passage& passage = passages_[++added_];
   passage = {.id = added_,
              .meeting = std::move(meeting),

@@ -20,6 +20,7 @@ Cluster cluster_of(const Config::Sim& sim) {
 
 World::World(const Config& config)
     : config_(config.sim),
+      seed_(config.seed),
       jitter_(config.sim.jitter, config.seed, /*stream=*/-1),
       seats_(config.world_size.value_or(1)),
       running_(seats_.size()),
@@ -70,6 +71,7 @@ std::vector<int> World::schedule() {
   scheduling_ = true;
   for (const int rank : std::exchange(ready_, {})) admit(rank);
   try {
+    try_signal_waits(waiting_on(SharedWindow::Signaller::HostKernels));
     while (ready_.empty()) {
       if (events_.size() == crashes_ahead_) {
         handle_standstill();
@@ -141,8 +143,8 @@ void World::play_next_instant() {
   reshare_links();
 }
 
-// Whatever throws here, every unfinished call is still in the matcher, in the traffic or among the
-// events, where fail() finds it.
+// Whatever throws here, every unfinished call is still in the matcher, in the traffic, or among the
+// waits for signals or the events, where fail() finds it.
 void World::play_first_event() {
   const int rank = std::get<int>(events_.begin()->first);
   Event event = std::move(events_.extract(events_.begin()).mapped());
@@ -160,6 +162,7 @@ void World::play_first_event() {
 
 void World::post(Posted posted) {
   seats_[posted.rank()].last_call = detail::signature_of(*posted.call);
+  if (posted.call->kind == CallKind::WaitSignal) return post_wait(std::move(posted));
   const std::vector<Meeting> meetings = matcher_.post(std::move(posted));
   for (const Meeting& meeting : meetings) {
     Passage& passage = traffic_.add(meeting, now_, jitter_);
@@ -173,9 +176,9 @@ void World::post(Posted posted) {
 
 std::vector<Slowdown> World::slowdowns_of(const Passage& passage) const {
   std::vector<Slowdown> slowdowns;
-  for (const Posted& member : passage.meeting) {
-    seats_[member.rank()].faults.add_slowdowns(passage.meeting, slowdowns);
-  }
+  if (config_.faults.empty()) return slowdowns;
+  const std::vector<int> parties = parties_of(passage.meeting);
+  for (const int rank : parties) seats_[rank].faults.add_slowdowns(parties, slowdowns);
   return slowdowns;
 }
 
@@ -195,7 +198,7 @@ void World::end_phase(Passage& passage) {
     traffic_.start_moving(passage, now_);
     return expect_end(passage);
   }
-  move_data(passage.meeting);
+  move_data(passage.meeting, seed_);
   const Meeting meeting = passage.meeting;
   for (const Posted& member : meeting) {
     seats_[member.rank()].faults.corrupt(*member.call, meeting);
@@ -204,6 +207,8 @@ void World::end_phase(Passage& passage) {
   phase_ends_.erase(&passage);
   if (Passage* next = traffic_.remove(passage, now_)) expect_end(*next);
   for (const Posted& member : meeting) complete(member);
+  if (const Operation& call = *meeting.front().call; call.kind == CallKind::Signal)
+    try_signal_wait(call.group->global_rank(call.peer));
 }
 
 void World::reshare_links() {
@@ -239,6 +244,7 @@ void World::fail(std::exception_ptr cause) {
   failure_ = std::move(cause);
   std::vector<Posted> calls = matcher_.calls();
   matcher_ = Matcher(0);
+  for (const auto& [rank, posted] : std::exchange(signal_waits_, {})) calls.push_back(posted);
   for (const auto& [key, event] : std::exchange(events_, {})) {
     if (const auto* posted = std::get_if<Posted>(&event)) calls.push_back(*posted);
   }

@@ -15,6 +15,7 @@
 #include "rankwise/config.hpp"
 #include "rankwise/detail/stalls.hpp"
 #include "seat.hpp"
+#include "shared_window.hpp"
 #include "traffic.hpp"
 #include "watchdog.hpp"
 
@@ -82,6 +83,14 @@ class World {
   void make_ready(int rank);
   void fail(std::exception_ptr cause);
 
+  // signals.cpp
+  void post_wait(Posted posted);
+  bool try_signal_wait(int rank);
+  bool try_signal_waits(const std::vector<int>& ranks);
+  std::vector<int> waiting_on(SharedWindow::Signaller signaller) const;
+  bool await_gpu_signals();
+  bool keep_trying(const std::function<bool()>& attempt) const;
+
   // standstill.cpp
   bool may_advance_to(Time next);
   void handle_standstill();
@@ -93,6 +102,7 @@ class World {
   void name_stuck_ranks(std::chrono::nanoseconds waited);
 
   Config::Sim config_;
+  std::uint64_t seed_;
   Jitter jitter_;
   std::vector<Seat> seats_;
   // Held to park, to schedule, and by the watchdog. An atomic count would do for the ranks, but a
@@ -107,6 +117,7 @@ class World {
   std::uint64_t events_added_ = 0;
   std::size_t crashes_ahead_ = 0;  // Among the events. Alone, they do not keep a world going.
   Matcher matcher_;
+  std::map<int, Posted> signal_waits_;  // By rank.
   Traffic traffic_;
   std::map<const Passage*, EventKey> phase_ends_;  // Of all but the queued.
   std::vector<int> ready_;  // To be woken. Between two schedulings: those that were.

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "rankwise/detail/cuda.hpp"
-#include "release.hpp"
+#include "rankwise/detail/release.hpp"
 
 namespace rankwise::detail {
 namespace {
@@ -23,6 +23,15 @@ Turns& turns() {
   return *all;
 }
 
+Tensor owning(void* memory, void (Cuda::*free)(int, void*), std::size_t count, Device gpu,
+              Device place) {
+  const std::shared_ptr<void> owner(memory, [free, gpu](void* held) {
+    const DriverTurn turn;
+    release_quietly([&] { (cuda().*free)(gpu.index, held); });
+  });
+  return Tensor::wrap(memory, {count}, DType::UInt8, place, owner);
+}
+
 Tensor bytes_by(void* (Cuda::*allocate)(int, std::size_t), void (Cuda::*free)(int, void*),
                 std::size_t count, Device gpu, Device place) {
   require_gpu(gpu);
@@ -35,11 +44,7 @@ Tensor bytes_by(void* (Cuda::*allocate)(int, std::size_t), void (Cuda::*free)(in
     throw BackendError(
         fmt::format("cannot allocate {} bytes for {}: {}", count, to_string(gpu), error.what()));
   }
-  const std::shared_ptr<void> owner(memory, [free, gpu](void* held) {
-    const DriverTurn turn;
-    release_quietly([&] { (cuda().*free)(gpu.index, held); });
-  });
-  return Tensor::wrap(memory, {count}, DType::UInt8, place, owner);
+  return owning(memory, free, count, gpu, place);
 }
 
 }  // namespace
@@ -50,6 +55,13 @@ Tensor device_bytes(std::size_t count, Device gpu) {
 
 Tensor pinned_bytes(std::size_t count, Device gpu) {
   return bytes_by(&Cuda::allocate_pinned, &Cuda::free_pinned, count, gpu, Device::cpu());
+}
+
+std::optional<Tensor> imported_bytes(const Cuda::IpcHandle& handle, std::size_t count, Device gpu) {
+  const DriverTurn turn;
+  void* memory = cuda().import_memory(gpu.index, handle);
+  if (memory == nullptr) return std::nullopt;
+  return owning(memory, &Cuda::close_import, count, gpu, gpu);
 }
 
 Tensor view_as(const Tensor& bytes, const Tensor& like) {

@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include <array>
+#include <bit>
 #include <span>
 
 namespace rankwise::detail {
@@ -23,6 +24,12 @@ bool is(cudaError_t expected, cudaError_t result, const char* call) {
   if (result != expected) check(result, call);
   if (result == expected && cudaPeekAtLastError() == expected) cudaGetLastError();
   return result == expected;
+}
+
+/// For a call whose failure has a fallback.
+bool succeeded(cudaError_t result) {
+  if (result != cudaSuccess) cudaGetLastError();
+  return result == cudaSuccess;
 }
 
 /// Whether this process has a context on the GPU. Only the driver can say so without making one.
@@ -88,13 +95,15 @@ class RealCuda final : public Cuda {
 
   void set_device(int device) override { check(cudaSetDevice(device), "cudaSetDevice"); }
 
-  void enable_peer_access(int device, int peer) override {
+  bool enable_peer_access(int device, int peer) override {
     const On on(device);
     int linked = 0;
     check(cudaDeviceCanAccessPeer(&linked, device, peer), "cudaDeviceCanAccessPeer");
-    if (linked == 0) return;
-    is(cudaErrorPeerAccessAlreadyEnabled, cudaDeviceEnablePeerAccess(peer, 0),
-       "cudaDeviceEnablePeerAccess");
+    if (linked == 0) return false;
+    const cudaError_t result = cudaDeviceEnablePeerAccess(peer, 0);
+    if (result == cudaErrorTooManyPeers) return succeeded(result);
+    is(cudaErrorPeerAccessAlreadyEnabled, result, "cudaDeviceEnablePeerAccess");
+    return true;
   }
 
   bool reaches(int device, const void* memory) override {
@@ -132,6 +141,26 @@ class RealCuda final : public Cuda {
     const On on(device);
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  }
+
+  std::optional<IpcHandle> export_memory(int device, void* memory) override {
+    const On on(device);
+    cudaIpcMemHandle_t handle{};
+    if (!succeeded(cudaIpcGetMemHandle(&handle, memory))) return std::nullopt;
+    return std::bit_cast<IpcHandle>(handle);
+  }
+
+  void* import_memory(int device, const IpcHandle& handle) override {
+    const On on(device);
+    void* memory = nullptr;
+    const cudaError_t result = cudaIpcOpenMemHandle(
+        &memory, std::bit_cast<cudaIpcMemHandle_t>(handle), cudaIpcMemLazyEnablePeerAccess);
+    return succeeded(result) ? memory : nullptr;
+  }
+
+  void close_import(int device, void* memory) override {
+    const On on(device);
+    check(cudaIpcCloseMemHandle(memory), "cudaIpcCloseMemHandle");
   }
 
   CUstream_st* create_stream(int device) override {

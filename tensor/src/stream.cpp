@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "rankwise/detail/cuda.hpp"
-#include "release.hpp"
+#include "rankwise/detail/release.hpp"
 
 namespace rankwise {
 namespace {

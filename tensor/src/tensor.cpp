@@ -225,6 +225,12 @@ Tensor detail::flat(const Tensor& tensor) {
   return tensor.shape().size() == 1 ? tensor : tensor.reshape({tensor.numel()});
 }
 
+std::string detail::shorten(std::string text, std::size_t limit) {
+  if (text.size() <= limit) return text;
+  while (limit > 0 && (static_cast<unsigned char>(text[limit]) & 0xc0U) == 0x80U) --limit;
+  return text.substr(0, limit) + "...";
+}
+
 std::string detail::quote(std::string_view text) {
   std::string result = "\"";
   for (const char c : text) {

@@ -33,6 +33,18 @@ TEST_CASE("a GPU's tensors start as zeros, and are viewed, wrapped, copied and l
   CHECK(back.to_vector<int>() == std::vector{0, 0, 1, 2, 3, 4});
 }
 
+TEST_CASE("a norm on a GPU has the host's bits") {
+  std::vector<double> values(300'000);  // More than the kernel has threads.
+  Random random;
+  for (double& value : values) value = random.normal();
+  simulate(1, [&](ProcessGroup& world) {
+    for (const DType dtype : {DType::Float16, DType::BFloat16, DType::Float32, DType::Float64}) {
+      const Tensor data = Tensor::from(values).to(dtype);
+      CHECK(global_norm(world, {data.to(kGpu)}) == global_norm(world, {data}));
+    }
+  });
+}
+
 TEST_CASE("mistakes with a GPU's tensors, streams and events") {
   const Tensor data = Tensor::zeros({2}, DType::Float32, kGpu);
   CHECK_FAILS(UsageError, "use to(Device::cpu())", data.values<float>());

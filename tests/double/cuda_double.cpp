@@ -18,19 +18,22 @@ class CudaDouble final : public detail::Cuda {
 
   std::string uuid(int device) override { return "double " + std::to_string(device); }
   void set_device(int device) override { thread_gpu = device; }
-  void enable_peer_access(int device, int peer) override {
+  bool enable_peer_access(int device, int peer) override {
     require(device != peer, "a GPU is not its own peer");
+    const Machine::Lock state = machine_.lock();
+    if (machine_.linked) machine_.peers.emplace(device, peer);
+    return machine_.linked;
   }
 
   bool reaches(int device, const void* memory) override {
     const Machine::Lock state = machine_.lock();
-    return machine_.owner(memory) == device;
+    return machine_.reaches(device, memory);
   }
 
   void* allocate(int device, std::size_t bytes) override {
     const Machine::Call call = machine_.call(device, "allocate");
     ++machine_.counts.allocations, ++machine_.counts.live_memory;
-    return machine_.allocate(device, bytes);
+    return machine_.add(std::make_unique<Block>(device, bytes));
   }
 
   void free(int device, void* memory) override {
@@ -60,6 +63,22 @@ class CudaDouble final : public detail::Cuda {
   void load(int device, const void* kernel) override {
     Machine::Call call = machine_.call(device, "load");
     if (loaded_.emplace(device, kernel).second) machine_.await_idle(call, device);
+  }
+
+  std::optional<IpcHandle> export_memory(int device, void* memory) override {
+    const Machine::Call call = machine_.call(device, "export_memory");
+    return machine_.block_at(memory).share();
+  }
+
+  void* import_memory(int device, const IpcHandle& handle) override {
+    const Machine::Call call = machine_.call(device, "import_memory");
+    return machine_.linked ? machine_.add(std::make_unique<Block>(device, handle)) : nullptr;
+  }
+
+  void close_import(int device, void* memory) override {
+    Machine::Call call = machine_.call(device, "close_import");
+    machine_.await_idle(call, device);
+    machine_.free(device, memory);
   }
 
   CUstream_st* create_stream(int device) override {

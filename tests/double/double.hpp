@@ -34,6 +34,8 @@ bool installed();
 /// Returns the setting before.
 bool use_one_queue(bool on);
 void set_count(int count);
+/// Whether GPUs can have peer access, as they can at first. Set while idle.
+void set_linked(bool linked);
 
 /// Keeps the stream's later work from starting, until release() or its end.
 class Hold {

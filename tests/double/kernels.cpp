@@ -4,6 +4,7 @@
 #include "tensor/src/convert_job.hpp"
 #include "tensor/src/float_mode.hpp"
 #include "tensor/src/fold_job.hpp"
+#include "tensor/src/squares_job.hpp"
 #include "train/src/elementwise.hpp"
 #include "train/src/updates.hpp"
 
@@ -25,6 +26,12 @@ void translate(detail::FoldJob& job, int gpu) {
     run.first = Machine::backing(run.first);
   }
   job.out = Machine::get().at(gpu, job.out, bytes);
+}
+
+void translate(detail::SquaresJob& job, int gpu) {
+  job.in = Machine::get().at(gpu, job.in, job.elements * size_of(job.dtype));
+  job.out = reinterpret_cast<std::uint64_t*>(
+      Machine::get().at(gpu, job.out, detail::kSquareDigits * sizeof(*job.out)));
 }
 
 template <class Function, std::size_t kArrays>
@@ -52,10 +59,10 @@ std::function<void()> find_job(const void* kernel, const void* job, int gpu, std
 
 std::function<void()> emulate(const void* kernel, const void* job, int gpu, std::int64_t threads) {
   using train::ElementwiseJob;
-  return find_job<detail::ConvertJob, detail::FoldJob, ElementwiseJob<train::SgdUpdate, 2>,
-                  ElementwiseJob<train::SgdUpdate, 3>, ElementwiseJob<train::AdamWUpdate, 4>,
-                  ElementwiseJob<train::Fill, 1>, ElementwiseJob<train::Mean, 1>>(kernel, job, gpu,
-                                                                                  threads);
+  return find_job<detail::ConvertJob, detail::FoldJob, detail::SquaresJob,
+                  ElementwiseJob<train::SgdUpdate, 2>, ElementwiseJob<train::SgdUpdate, 3>,
+                  ElementwiseJob<train::AdamWUpdate, 4>, ElementwiseJob<train::Fill, 1>,
+                  ElementwiseJob<train::Mean, 1>>(kernel, job, gpu, threads);
 }
 
 }  // namespace rankwise::test::gpus

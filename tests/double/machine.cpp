@@ -47,10 +47,11 @@ Machine::Call Machine::call(int gpu, const std::string& function) {
   return call;
 }
 
-void* Machine::allocate(int gpu, std::size_t bytes) {
-  std::vector<std::byte> memory(bytes, std::byte{0xcd});
-  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(memory.data()) | kDeviceBit;
-  blocks_[address] = {gpu, std::move(memory)};
+void* Machine::add(std::unique_ptr<Block> block) {
+  if (block->bytes().empty()) return nullptr;
+  const std::uintptr_t address =
+      reinterpret_cast<std::uintptr_t>(block->bytes().data()) | kDeviceBit;
+  blocks_[address] = std::move(block);
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
@@ -64,14 +65,23 @@ std::optional<int> Machine::owner(const void* address) const {
   if ((place & kDeviceBit) == 0) return std::nullopt;
   const auto after = blocks_.upper_bound(place);
   require(after != blocks_.begin(), "a device address is of live memory");
-  return std::prev(after)->second.gpu;
+  return std::prev(after)->second->gpu();
+}
+
+bool Machine::reaches(int gpu, const void* address) const {
+  const std::optional<int> holder = owner(address);
+  return holder && (*holder == gpu || peers.contains({gpu, *holder}));
+}
+
+Block& Machine::block_at(const void* address) const {
+  return *blocks_.at(reinterpret_cast<std::uintptr_t>(address));
 }
 
 std::byte* Machine::at(int gpu, const void* address, std::size_t bytes) const {
-  require(owner(address) == gpu, "a GPU's kernels use only its own memory");
+  require(reaches(gpu, address), "a GPU's kernels use only its own memory, and its peers'");
   const auto place = reinterpret_cast<std::uintptr_t>(address);
   const auto& [begin, block] = *std::prev(blocks_.upper_bound(place));
-  require(place + bytes <= begin + block.bytes.size(), "an access lies within live memory");
+  require(place + bytes <= begin + block->bytes().size(), "an access lies within live memory");
   return reinterpret_cast<std::byte*>(backing(place));  // NOLINT(performance-no-int-to-ptr)
 }
 
@@ -155,6 +165,12 @@ bool installed() { return is_installed; }
 bool use_one_queue(bool on) {
   const Machine::Lock state = Machine::get().lock();
   return std::exchange(Machine::get().one_queue, on);
+}
+
+void set_linked(bool linked) {
+  const Machine::Lock state = Machine::get().lock();
+  Machine::get().linked = linked;
+  Machine::get().peers.clear();
 }
 
 void set_count(int count) {

@@ -11,6 +11,7 @@
 #include <set>
 #include <vector>
 
+#include "block.hpp"
 #include "double.hpp"
 
 namespace rankwise::test::gpus {
@@ -59,11 +60,15 @@ class Machine {
   Call call(int gpu, const std::string& function);
   Lock lock() { return Lock(state_); }
 
-  void* allocate(int gpu, std::size_t bytes);
+  /// Returns its device address, or null if it is empty.
+  void* add(std::unique_ptr<Block> block);
+  Block& block_at(const void* address) const;
   void free(int gpu, void* address);
   /// The GPU of a device address, or none for a host address.
   std::optional<int> owner(const void* address) const;
-  /// The bytes behind an address, which lie within one live block of that GPU.
+  /// Whether it is that GPU's own, or an enabled peer's.
+  bool reaches(int gpu, const void* address) const;
+  /// The bytes behind an address, which lie within one live block that the GPU reaches.
   std::byte* at(int gpu, const void* address, std::size_t bytes) const;
   static std::uintptr_t backing(std::uintptr_t address);
 
@@ -79,23 +84,20 @@ class Machine {
 
   int gpus = 32;
   bool one_queue = false;
+  bool linked = true;
+  std::set<std::pair<int, int>> peers;
   long aborts = 0;
   Counts counts;
   std::set<std::pair<int, std::string>> failures;
 
  private:
-  struct Block {
-    int gpu;
-    std::vector<std::byte> bytes;
-  };
-
   Machine();
   bool is_next(const Queue& queue) const;
 
   std::mutex driver_;
   std::mutex state_;
   std::condition_variable on_work_;
-  std::map<std::uintptr_t, Block> blocks_;
+  std::map<std::uintptr_t, std::unique_ptr<Block>> blocks_;
   std::map<std::pair<int, const void*>, std::shared_ptr<Queue>> queues_;
   std::vector<std::shared_ptr<Queue>> busy_;
   std::uint64_t launches_ = 0;

@@ -87,6 +87,17 @@ says '[1] err'
 says out 0
 exits 0 sh -c '"$0" run -n 2 --prefix-output -- yes 2>/dev/null | head -n 1' "$rankwise"
 
+# So do this_rank's, from processes and from threads, though each is longer than a pipe holds.
+echo '{"backend": "sim"}' >threads.json
+whole_lines() { tr -s 0-2 <<<"$output" | grep -cE '^\[(.)\] \1$'; }
+exits 0 "$rankwise" run -n 3 -- sh -c 'LOCAL_RANK=$((2 - RANK)) exec "$0" print' "$program"
+[[ $(whole_lines) == 60 ]] || fail "torn lines"
+says '[2] thread of 2/3, local 0'
+says '[1] third line'
+exits 0 "$rankwise" run -n 3 --config threads.json -- "$program" print
+[[ $(whole_lines) == 60 ]] || fail "torn lines"
+says '[0] thread of 0/1, local 0' 3
+
 # What a rank leaves behind ends too, or this output would stay open.
 exits 0 "$rankwise" run -n 2 -- sh -c '(sleep 1000; :) & setsid sleep 1000 &'
 

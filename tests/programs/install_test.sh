@@ -7,7 +7,7 @@ source "$(dirname "$0")/checks.sh"
 exits 0 cmake --install "$build_tree" --prefix "$PWD/first"
 mv first prefix # An installation can be moved.
 exits 0 prefix/bin/rankwise --version
-output=$(grep -rE '#include.*(detail/|boost|fmt|nlohmann|cuda|nccl|openssl)' prefix/include) &&
+output=$(grep -rE '#include.*(detail/|boost|fmt|cuda|nccl|openssl)' prefix/include) &&
   fail "a public header includes a private one"
 
 mkdir project

@@ -16,7 +16,8 @@ if [[ $extent == rehearsal ]]; then
     ln -s "$bin/${program}_on_double" "bin/$program"
   done
   DOUBLE_GPUS=1 GPU_CHECK_BUNDLE=$PWD exits 0 "$source_tree/scripts/gpu-check"
-  says 'passed  ' 13
+  says 'passed  ' 17
+  says 'ranks share their symmetric memory' 2
   DOUBLE_GPUS=0 GPU_CHECK_BUNDLE=$PWD exits 1 "$source_tree/scripts/gpu-check"
   says 'there is no GPU'
   exit
@@ -26,7 +27,7 @@ echo '{"backend": "nccl", "timeout": 60}' >nccl.json
 ranks=("$bin/rankwise" run -n 3 --config nccl.json --)
 program=$bin/rank_program_on_double
 
-exits 0 "${ranks[@]}" "$bin/conformance_tests" --backend=nccl --source-file='*cuda_test.cpp,*order_test.cpp'
+exits 0 "${ranks[@]}" "$bin/conformance_tests" --backend=nccl --source-file='*cuda_test.cpp,*order_test.cpp,*symmetric_test.cpp'
 
 # shellcheck disable=SC2016  # Each rank expands these.
 {

@@ -3,6 +3,8 @@
 //
 //   rank_program sum                 prints "rank R of N: SUM"
 //   rank_program device              prints "rank R is on DEVICE"
+//   rank_program print               prints who it is from another thread, and many long lines
+//   rank_program sharing             prints whether symmetric memory is shared
 //   rank_program gpus                prints "N GPUs, NCCL VERSION", if NCCL can make a world
 //   rank_program kill-early|kill-late RANK   it is killed in the first call on its device, or while
 //                                    streams wait for later ones
@@ -18,6 +20,7 @@
 #include <cstdlib>
 #include <rankwise/rankwise.hpp>
 #include <string>
+#include <thread>
 
 #include "rankwise/detail/nccl_library.hpp"
 
@@ -59,10 +62,29 @@ void kill_on_device(const ProcessGroup& world, int victim, bool late) {
   world.barrier();
 }
 
+void print_much(const ProcessGroup& world) {
+  std::thread([] {
+    this_rank::print("thread of ", this_rank::rank(), '/', this_rank::size(), ", local ",
+                     this_rank::local_rank(), "\n\nthird line\n");
+  }).join();
+  world.barrier();
+  const std::string line(100'000, static_cast<char>('0' + world.rank()));
+  for (int i = 0; i < 20; ++i) this_rank::print(line);
+}
+
+void print_sharing(const ProcessGroup& world) {
+  const bool shared = SymmetricMemory(world, {1}).shared();
+  if (world.rank() == 0)
+    std::printf("%d ranks %s their symmetric memory\n", world.size(),
+                shared ? "share" : "cannot share");
+}
+
 void act(const ProcessGroup& world, const std::vector<std::string>& arguments) {
   if (arguments.size() >= 2 && arguments[0].starts_with("kill-"))
     return kill_on_device(world, std::stoi(arguments[1]), arguments[0] == "kill-late");
   if (arguments.size() >= 2) return fail(world, arguments);
+  if (arguments == std::vector<std::string>{"print"}) return print_much(world);
+  if (arguments == std::vector<std::string>{"sharing"}) return print_sharing(world);
   if (arguments != std::vector<std::string>{"device"}) return sum(world);
   std::printf("rank %d is on %s\n", world.rank(), to_string(world.device()).c_str());
 }

@@ -13,7 +13,7 @@ TEST_CASE("every key is read, and survives printing") {
   const Config first = Config::parse(R"({
     "backend": "tcp",  // A comment.
     "world_size": 8, "rank": 3, "timeout": "1.5 min", "seed": 18446744073709551615, "device": "cpu",
-    "check_finite": true,
+    "check_finite": true, "mesh": {"tp": 2, "dp": -1},
     "sim": {"cluster": {"nic": {"latency": "1500ns", "bandwidth": "25Gb/s"}}, "ranks_per_node": 2,
             "jitter": 0.1, "stuck_after": 2,
             "faults": [{"kind": "flip_bit", "rank": 9, "at_call": 5, "bit": 30},
@@ -39,6 +39,7 @@ TEST_CASE("every key is read, and survives printing") {
     CHECK((config.trace == "run.json" && config.trace_limit == 1 << 20));
     CHECK(config.tcp.interface == "ib0");
     CHECK(config.check_finite);
+    CHECK((config.mesh == std::vector<Mesh::Axis>{{"tp", 2}, {"dp", -1}}));
     CHECK(config.sim.jitter == 0.1);
     CHECK(config.sim.stuck_after == 2s);
     CHECK(config.sim.faults ==
@@ -51,6 +52,24 @@ TEST_CASE("every key is read, and survives printing") {
     CHECK(detail::parse_address(config.tcp.address, "").host == "::1");
   }
   CHECK(Config::parse(R"({"timeout": 0.25})").timeout == 250ms);
+}
+
+TEST_CASE("a mesh that cannot be made is refused") {
+  const auto mesh = [](const std::string& axes) {
+    Config::parse(R"({"world_size": 8, "mesh": )" + axes + "}");
+  };
+  CHECK_FAILS(ConfigError,
+              R"("mesh" is {"dp": 2, "tp": 2}, but that takes 4 ranks, and there are 8)",
+              mesh(R"({"dp": 2, "tp": 2})"));
+  CHECK_FAILS(ConfigError, "only one size may be -1", mesh(R"({"dp": -1, "tp": -1})"));
+  CHECK_FAILS(ConfigError, "a size must be above 0", mesh(R"({"dp": 0, "tp": -1})"));
+  CHECK_FAILS(ConfigError, "\"mesh.dp\" is -2", mesh(R"({"dp": -2})"));
+  CHECK_FAILS(ConfigError, "no axis can be named \"world\"", mesh(R"({"world": 8})"));
+  CHECK_FAILS(ConfigError, "at most 1048576 ranks", mesh(R"({"a": 65536, "b": 65536, "c": -1})"));
+  CHECK_FAILS(ConfigError, "must be an object", mesh("[2, 4]"));
+  std::string many = "{";
+  for (int key = 0; key < 300; ++key) many += "\"" + std::to_string(key) + "\": 1,";
+  CHECK_FAILS(ConfigError, "at most 256 keys", mesh(many));
 }
 
 TEST_CASE("an error names the key, the value and what fits") {

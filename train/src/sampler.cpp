@@ -6,18 +6,13 @@
 #include <bit>
 #include <utility>
 
+#include "rankwise/detail/mix.hpp"
 #include "rankwise/errors.hpp"
 
 namespace rankwise::train {
 namespace {
 
-/// SplitMix64's output function.
-std::uint64_t mix(std::uint64_t x) {
-  x += 0x9e3779b97f4a7c15U;
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9U;
-  x = (x ^ x >> 27) * 0x94d049bb133111ebU;
-  return x ^ x >> 31;
-}
+using detail::mix;
 
 /// Where a keyed permutation of [0, count) takes `index`. A Feistel network permutes the next even
 /// power of two, and is applied again until the result is in range. Unlike std::shuffle, it is the

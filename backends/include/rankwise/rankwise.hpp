@@ -8,9 +8,17 @@
 #include "rankwise/config.hpp"         // IWYU pragma: export
 #include "rankwise/errors.hpp"         // IWYU pragma: export
 #include "rankwise/explore.hpp"        // IWYU pragma: export
+#include "rankwise/groups.hpp"         // IWYU pragma: export
+#include "rankwise/mesh.hpp"           // IWYU pragma: export
+#include "rankwise/neighbours.hpp"     // IWYU pragma: export
+#include "rankwise/object.hpp"         // IWYU pragma: export
 #include "rankwise/process_group.hpp"  // IWYU pragma: export
+#include "rankwise/random.hpp"         // IWYU pragma: export
 #include "rankwise/require_same.hpp"   // IWYU pragma: export
 #include "rankwise/run.hpp"            // IWYU pragma: export
+#include "rankwise/scalars.hpp"        // IWYU pragma: export
 #include "rankwise/stream.hpp"         // IWYU pragma: export
+#include "rankwise/symmetric.hpp"      // IWYU pragma: export
 #include "rankwise/tensor.hpp"         // IWYU pragma: export
+#include "rankwise/this_rank.hpp"      // IWYU pragma: export
 #include "rankwise/trace.hpp"          // IWYU pragma: export

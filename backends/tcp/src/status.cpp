@@ -27,7 +27,8 @@ struct Decoder {
   detail::Signature signature(const Json& encoded) const {
     detail::Signature call =
         detail::open_envelope(boost::algorithm::unhex(encoded.get<std::string>()));
-    require(call.rank == rank && in_world(call.peer) && !(call.is_transfer() && call.peer == rank));
+    require(call.rank == rank && in_world(call.peer));
+    require(!call.is_transfer() || is_one_sided(call.kind) || call.peer != rank);
     return call;
   }
 

@@ -10,6 +10,7 @@
 #include "driver.hpp"
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/staging.hpp"
+#include "rankwise/detail/window.hpp"
 
 namespace rankwise::tcp {
 namespace {
@@ -268,7 +269,7 @@ ControlPlane make_control_plane(Mesh mesh) {
   auto ledger = std::make_shared<detail::Ledger>();
   auto transfers = std::make_unique<TcpRank>(std::move(mesh), ledger);
   Wires* wires = transfers.get();
-  return {with_collectives(std::move(transfers)), wires, std::move(ledger)};
+  return {detail::with_windows(with_collectives(std::move(transfers))), wires, std::move(ledger)};
 }
 
 std::unique_ptr<CommunicationPrimitive> make_rank(ControlPlane plane) {

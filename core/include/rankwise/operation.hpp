@@ -13,6 +13,10 @@
 
 namespace rankwise {
 
+namespace detail {
+struct Window;
+}
+
 /// A group, as one of its members sees it.
 struct Group {
   /// The same on all members. Two groups with a member in common never share one. The world is 0.
@@ -38,8 +42,21 @@ enum class CallKind {
   Scatter,
   AllToAll,
   Barrier,
-  Split
+  Split,
+  // SymmetricMemory's. Rankwise turns them into the others before they reach an outside backend.
+  Allocate,
+  Put,
+  Get,
+  Signal,
+  WaitSignal
 };
+
+/// One of SymmetricMemory's four calls.
+constexpr bool is_one_sided(CallKind kind) { return kind > CallKind::Allocate; }
+/// A call between two ranks, as opposed to a collective.
+constexpr bool is_transfer(CallKind kind) {
+  return kind == CallKind::Send || kind == CallKind::Recv || is_one_sided(kind);
+}
 
 /// What a backend may tell a trace about a call, before it completes it. Times are its now().
 struct CallTimes {
@@ -77,10 +94,14 @@ struct Operation {
   std::string_view shared_envelope;
   /// Split: receives the new group's id, members and rank.
   std::shared_ptr<Group> joined;
+  /// SymmetricMemory's calls: the memory, the first element of a put or a get, and a signal's slot.
+  std::shared_ptr<detail::Window> window;
+  std::int64_t offset = 0;
+  int slot = 0;
   /// Null unless the call is traced.
   std::shared_ptr<CallTimes> times;
 
-  bool is_transfer() const { return kind == CallKind::Send || kind == CallKind::Recv; }
+  bool is_transfer() const { return rankwise::is_transfer(kind); }
   /// The one that every member has. Away from the root, a scatter has no `in` and a gather no
   /// `out`.
   const Tensor& tensor() const { return kind == CallKind::Scatter ? out : in; }

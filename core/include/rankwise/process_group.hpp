@@ -18,7 +18,7 @@ class ProcessGroup;
 
 namespace detail {
 class Member;
-ProcessGroup host_only(const ProcessGroup& group);
+const std::shared_ptr<Member>& member_of(const ProcessGroup& group);
 }  // namespace detail
 
 /// A count of rows (entries along dimension 0) for each member of a group.
@@ -39,7 +39,9 @@ class ProcessGroup {
 
   int rank() const;
   int size() const;
+  /// A member's rank in the world, and back. A rank that is no member has none.
   int global_rank(int group_rank) const;
+  std::optional<int> group_rank(int global_rank) const;
   const std::string& name() const;
   /// Where this rank should allocate.
   Device device() const;
@@ -129,7 +131,7 @@ class ProcessGroup {
 
   /// Collective: members of one color form a group, ordered by key, then by rank. A negative color
   /// joins none. The name shows in errors, and defaults to one such as "world#2/0": this group's
-  /// name, the call's number, the color.
+  /// name, the call's number, the color. One that is given also serves find_group().
   std::optional<ProcessGroup> split(int color, int key = 0, std::string name = {},
                                     CallSite site = Here::current()) const;
 
@@ -139,9 +141,7 @@ class ProcessGroup {
   void elapse(std::chrono::nanoseconds duration) const;
 
  private:
-  friend class Batch;
-  friend class Span;
-  friend ProcessGroup detail::host_only(const ProcessGroup& group);
+  friend const std::shared_ptr<detail::Member>& detail::member_of(const ProcessGroup& group);
 
   std::shared_ptr<detail::Member> member_;
 };

@@ -29,6 +29,7 @@ struct Placement {
   std::optional<Device> gpu;
   /// The backend takes tensors from no other GPU.
   bool bound = false;
+  int local_rank = 0;
 };
 
 /// For a resolved config. Throws a BackendError if it needs a GPU and there is none.

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -12,11 +13,15 @@
 #include "rankwise/config.hpp"
 #include "rankwise/detail/launcher.hpp"
 #include "rankwise/detail/own_streams.hpp"
+#include "rankwise/detail/process_identity.hpp"
 #include "rankwise/detail/tracer.hpp"
 #include "rankwise/primitive.hpp"
 #include "rankwise/process_group.hpp"
+#include "rankwise/random.hpp"
 
 namespace rankwise::detail {
+
+class WindowService;
 
 /// The state behind a CommHandle.
 struct Pending {
@@ -26,6 +31,14 @@ struct Pending {
   std::optional<std::chrono::nanoseconds> deadline;
   std::uint64_t finished_calls = 0;
   std::exception_ptr error;
+};
+
+/// What a rank keeps for the functions that are built on ProcessGroup.
+struct Kit {
+  Random common;  ///< The parent of the keyed streams.
+  Random random;
+  std::vector<Mesh::Axis> mesh;
+  std::multimap<std::uint64_t, const Window*> symmetric;  ///< The live ones, by their group's id.
 };
 
 /// One rank's life in a world, shared by its groups and handles. It owns the backend, and keeps the
@@ -42,6 +55,15 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
   void call(std::vector<Operation> operations);
   CommHandle start(std::vector<Operation> operations);
+
+  /// One call that the rank carries out itself, without the backend: by `step`, again and again
+  /// until that returns true. It is traced, times out and ends the world like any other.
+  using Step = std::function<bool(const Operation&)>;
+  void perform(std::vector<Operation> operations, const Step& step);
+  /// Takes a window that the program has dropped. The next function leaves those, and frees the
+  /// ones that the other members have left too; so does the next call on a tensor.
+  void retire(std::shared_ptr<WindowService> service) { retired_.push_back(std::move(service)); }
+  void release_retired();
 
   /// These leave the outcome in `pending`.
   void wait(Pending& pending);
@@ -71,6 +93,24 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
   /// Throws a UsageError after the end.
   CommunicationPrimitive& primitive() const;
+  /// The same, and throws the world's first cause once it has failed.
+  void require_running() const;
+  bool running() const { return primitive_ && !primitive_->failure(); }
+  /// Why its calls take no tensors on that device, or nothing.
+  std::string objection_to(Device device) const;
+
+  /// Keeps a group until the end, unless the name is empty.
+  void remember(std::string name, const ProcessGroup& group);
+  std::optional<ProcessGroup> recall(std::string_view name) const;
+
+  Kit& kit() { return kit_; }
+  Identity identity() const {
+    return {rank_, static_cast<int>(everyone_->size()), placement_.local_rank};
+  }
+  /// It is this process's one rank, and no thread among others.
+  bool is_process() const { return process_identity_.has_value(); }
+  /// Its backend is TCP or NCCL, so it may wait by the wall clock for another rank's GPU.
+  bool real() const { return real_; }
   bool simulated() const { return simulated_; }
   const Placement& placement() const { return placement_; }
   std::uint64_t unused_group_id() const { return unused_group_id_; }
@@ -78,6 +118,8 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
  private:
   void release_handed_over();
+  std::exception_ptr repeat(const Request& request, const Step& step,
+                            std::chrono::nanoseconds start) const;
   /// Ends the world if the program's callback has thrown.
   void heed_tracer();
   Pending submit(std::vector<Operation> operations, bool blocking);
@@ -93,8 +135,13 @@ class Rank : public std::enable_shared_from_this<Rank> {
   std::shared_ptr<const std::vector<int>> everyone_;
   std::chrono::nanoseconds timeout_;
   bool check_finite_;
+  bool real_;
   bool simulated_;
   Placement placement_;
+  std::optional<ProcessIdentity> process_identity_;
+  Kit kit_;
+  std::map<std::string, ProcessGroup, std::less<>> named_;  // They hold this Rank, until close().
+  std::vector<std::shared_ptr<WindowService>> retired_;
   OwnStreams entry_streams_;
   OwnStreams exit_streams_;
   std::uint64_t unused_group_id_ = 1;

@@ -25,14 +25,28 @@ struct Signature {
   /// those of one pair.
   std::string rows;
   std::string name;
+  /// Of symmetric memory: its options, or the slot in use.
+  std::string terms;
 
   int rank = 0;  ///< The caller, in the world.
   std::string group;
   std::string file;
   int line = 0;
 
-  bool is_transfer() const { return kind == CallKind::Send || kind == CallKind::Recv; }
+  bool is_transfer() const { return rankwise::is_transfer(kind); }
 };
+
+/// Of a transfer: whether its data, or its signal, leaves the caller.
+constexpr bool is_outgoing(CallKind kind) {
+  return kind == CallKind::Send || kind == CallKind::Put || kind == CallKind::Signal;
+}
+/// Whether it ends without any call of its peer's.
+constexpr bool needs_no_partner(CallKind kind) {
+  return is_one_sided(kind) && kind != CallKind::WaitSignal;
+}
+constexpr bool has_slot(CallKind kind) {
+  return kind == CallKind::Signal || kind == CallKind::WaitSignal;
+}
 
 /// The `rows` of an uneven allgather or reduce_scatter. A Signature shows the first few.
 std::span<const std::int64_t> shared_rows(const Operation& call);
@@ -59,7 +73,7 @@ Signature open_envelope(std::string_view envelope);
 /// Without its folders.
 std::string_view file_name(const CallSite& site);
 
-/// The name of ProcessGroup's method.
+/// The name of its method, or one near it.
 std::string_view name_of(CallKind kind);
 
 }  // namespace rankwise::detail

@@ -55,6 +55,9 @@ using Reports = std::map<int, RankReport>;
 /// each other, and those that finished while needed, but not those that only wait for these.
 std::optional<DeadlockError> find_deadlock(const Reports& reports);
 
+/// For a wait whose peer can signal no more: it is the caller, or it has left the memory.
+DeadlockError unsignalled_error(const Operation& wait);
+
 /// For `rank`, which gave up on the call that describe() names so. Blames the ranks at the far end
 /// of the waits that begin there.
 TimeoutError timeout_error(int rank, std::string_view call, const Reports& reports);

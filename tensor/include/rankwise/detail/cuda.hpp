@@ -2,8 +2,10 @@
 
 // The table through which every call to CUDA goes, so that tests can put a double in its place.
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "rankwise/stream.hpp"
@@ -21,8 +23,8 @@ class Cuda {
   /// Differs for any two GPUs, on any hosts.
   virtual std::string uuid(int device) = 0;
   virtual void set_device(int device) = 0;
-  /// If the two are linked.
-  virtual void enable_peer_access(int device, int peer) = 0;
+  /// False if the two are not linked.
+  virtual bool enable_peer_access(int device, int peer) = 0;
   /// Whether the device's kernels may use that address.
   virtual bool reaches(int device, const void* memory) = 0;
 
@@ -32,6 +34,13 @@ class Cuda {
   virtual void* allocate_pinned(int device, std::size_t bytes) = 0;
   virtual void free_pinned(int device, void* memory) = 0;
   virtual void load(int device, const void* kernel) = 0;
+
+  // The same holds for these, by which another process of this host maps an allocation. The first
+  // two give nothing where the system or the GPUs' links do not allow it.
+  using IpcHandle = std::array<char, 64>;
+  virtual std::optional<IpcHandle> export_memory(int device, void* memory) = 0;
+  virtual void* import_memory(int device, const IpcHandle& handle) = 0;
+  virtual void close_import(int device, void* memory) = 0;
 
   virtual CUstream_st* create_stream(int device) = 0;
   virtual void destroy_stream(int device, CUstream_st* stream) = 0;

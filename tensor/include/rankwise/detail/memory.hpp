@@ -1,14 +1,18 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
-#include "rankwise/tensor.hpp"
+#include "rankwise/detail/cuda.hpp"
 
 namespace rankwise::detail {
 
 /// UInt8 tensors whose contents are undefined: on a GPU, and on the host for copies to and from it.
 Tensor device_bytes(std::size_t count, Device gpu);
 Tensor pinned_bytes(std::size_t count, Device gpu);
+
+/// Another process's allocation, if this GPU can map it.
+std::optional<Tensor> imported_bytes(const Cuda::IpcHandle& handle, std::size_t count, Device gpu);
 
 /// The front of such a tensor, with the shape, dtype and name of `like`.
 Tensor view_as(const Tensor& bytes, const Tensor& like);

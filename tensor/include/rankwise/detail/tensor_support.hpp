@@ -46,6 +46,8 @@ std::string element_text(const Tensor& tensor, std::int64_t index);
 
 /// Users' text in double quotes, with control characters escaped.
 std::string quote(std::string_view text);
+/// Cuts long text between two characters, so that one huge value cannot bury a message.
+std::string shorten(std::string text, std::size_t limit);
 
 enum class InstructionSet { Baseline, Avx2, Avx512 };
 

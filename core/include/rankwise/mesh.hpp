@@ -1,0 +1,44 @@
+#pragma once
+
+#include <source_location>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "rankwise/process_group.hpp"
+
+namespace rankwise {
+
+/// A group's members on a grid with named axes. The last axis runs fastest, so it joins neighbours,
+/// which share a node:
+///
+///     const Mesh mesh(world, {{"dp", -1}, {"pp", 2}, {"tp", 4}});
+///     mesh["tp"].allreduce(activations);
+class Mesh {
+ public:
+  struct Axis {
+    std::string name;
+    int size = 1;  ///< One axis may have -1, for whatever the others leave.
+
+    bool operator==(const Axis&) const = default;
+  };
+
+  /// Collective. The sizes multiply to the group's, and all members pass the same axes.
+  Mesh(const ProcessGroup& group, std::vector<Axis> axes,
+       CallSite site = std::source_location::current());
+  /// With the axes of the config's `mesh`. Without that key, it throws a ConfigError.
+  explicit Mesh(const ProcessGroup& group, CallSite site = std::source_location::current());
+
+  /// None has -1.
+  const std::vector<Axis>& axes() const { return axes_; }
+  bool has(std::string_view axis) const;
+  /// The members that differ from this one only along that axis. The group has the axis's name, and
+  /// its rank() is this member's coordinate.
+  ProcessGroup operator[](std::string_view axis) const;
+
+ private:
+  std::vector<Axis> axes_;
+  std::vector<ProcessGroup> groups_;
+};
+
+}  // namespace rankwise

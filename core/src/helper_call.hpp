@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstring>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "rankwise/detail/host_only.hpp"
+
+namespace rankwise::detail {
+
+template <class T>
+std::string_view pack(std::span<const T> values) {
+  return {reinterpret_cast<const char*>(values.data()), values.size_bytes()};
+}
+
+template <class T>
+std::vector<T> unpack(std::string_view bytes) {
+  std::vector<T> values(bytes.size() / sizeof(T));
+  if (!values.empty()) std::memcpy(values.data(), bytes.data(), values.size() * sizeof(T));
+  return values;
+}
+
+/// One call of a function that is built on ProcessGroup. Its collectives are on the host, carry its
+/// name, and point at its caller's line.
+struct HelperCall {
+  HelperCall(std::string called, const ProcessGroup& on, CallSite at)
+      : name(std::move(called)), group(host_only(on)), site(std::move(at)) {}
+
+  /// Throws a UsageError that names the function, its line and this rank.
+  [[noreturn]] void refuse(std::string_view reason) const;
+  /// Refuses a rank that the group does not have.
+  void require_member(std::string_view role, int rank) const;
+
+  template <class T, std::size_t N>
+  Tensor wrap(std::span<T, N> values) const {
+    return Tensor::wrap(values).named(name);
+  }
+
+  /// Sizes may differ between the members, up to kMaxObjectBytes.
+  std::string broadcast(std::string_view bytes, int root) const;
+  /// Without a root, all members get them. Else the others get none.
+  std::vector<std::string> gather(std::string_view bytes, std::optional<int> root) const;
+
+  /// All members throw the error that the first one makes, and the group stays usable.
+  [[noreturn]] void throw_together(const std::function<MismatchError()>& make) const;
+
+  std::string name;
+  ProcessGroup group;
+  CallSite site;
+};
+
+}  // namespace rankwise::detail

@@ -1,0 +1,72 @@
+// An allreduce in one step, from symmetric memory: each rank puts its tensor into a row of every
+// rank's inbox, and then folds its own inbox. That sends size times the bytes, and so pays only for
+// small tensors. fold() makes it the very bits of the library's allreduce.
+//
+//   rankwise run -n 4 --config configs/tcp4.json -- one_shot_allreduce
+
+#include <cstdio>
+#include <rankwise/rankwise.hpp>
+
+namespace {
+
+using namespace rankwise;
+
+class OneShotAllreduce {
+ public:
+  OneShotAllreduce(const ProcessGroup& group, std::int64_t count)
+      : inboxes_(group, {2, group.size(), count}, DType::Float32, {.name = "inboxes"}) {}
+
+  // Calls take the two inboxes in turn. A rank can be one call ahead of a peer that still folds,
+  // but not two: for that it needs the peer's next signal. With one inbox, the simulator shows NaN.
+  void operator()(const Tensor& data) {
+    const ProcessGroup& group = inboxes_.group();
+    const int turn = std::exchange(turn_, 1 - turn_);
+    const std::int64_t own_row = (turn * group.size() + group.rank()) * data.numel();
+    for (int step = 0; step < group.size(); ++step) {
+      const int peer = (group.rank() + step) % group.size();  // Not all to the same one at once.
+      inboxes_.put(data, peer, own_row);
+      inboxes_.signal(peer);
+    }
+    for (int peer = 0; peer < group.size(); ++peer) inboxes_.wait(peer);
+    fold(inboxes_.tensor().unbind()[turn].unbind(), data, ReduceOp::Sum);
+  }
+
+ private:
+  SymmetricMemory inboxes_;
+  int turn_ = 0;
+};
+
+void compare_with_allreduce(ProcessGroup& world) {
+  constexpr int kCalls = 20;
+  std::vector<float> values(1000);
+  OneShotAllreduce one_shot(world, std::ssize(values));
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> results;
+  for (int call = 0; call < kCalls; ++call) {
+    for (float& value : values) value = static_cast<float>(rank_random(world).normal());
+    inputs.push_back(Tensor::from(values).to(world.device()));
+    one_shot(results.emplace_back(inputs.back().clone()));
+  }
+  for (int call = 0; call < kCalls; ++call) {
+    world.allreduce(inputs[call]);
+    if (inputs[call].to_vector<float>() != results[call].to_vector<float>())
+      throw std::runtime_error("call " + std::to_string(call) + " differs from allreduce");
+  }
+  world.barrier();
+  if (this_rank::is_root())
+    this_rank::print(kCalls, " calls on ", world.size(), " ranks gave allreduce's bits");
+}
+
+}  // namespace
+
+int main() {
+  try {
+    Config config = Config::from_environment();
+    config.nccl.exact = true;
+    run(config, compare_with_allreduce);
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "one_shot_allreduce: %s\n", error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "rankwise/detail/cuda.hpp"
+
+namespace rankwise::test::gpus {
+
+/// The host memory behind one allocation on a GPU. One of whole 2 MiB pages can be shared with
+/// another process, as a file in memory.
+class Block {
+ public:
+  using Handle = detail::Cuda::IpcHandle;
+
+  /// Garbage.
+  Block(int gpu, std::size_t bytes);
+  /// Another process's. It has no bytes if that is this process, or has ended.
+  Block(int gpu, const Handle& handle);
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+  ~Block();
+
+  int gpu() const { return gpu_; }
+  std::span<std::byte> bytes() const { return bytes_; }
+  Handle share();
+
+ private:
+  int gpu_;
+  std::vector<std::byte> heap_;
+  std::span<std::byte> bytes_;
+  int file_ = -1;
+};
+
+}  // namespace rankwise::test::gpus

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# The examples that check their own results, on the simulator and as TCP processes.
+bin=$1
+# shellcheck source=tests/programs/checks.sh
+source "$(dirname "$0")/checks.sh"
+
+for backend in sim tcp; do
+  echo "{\"backend\": \"$backend\"}" >world.json
+  for size in 1 4; do
+    exits 0 "$bin/rankwise" run -n $size --config world.json -- "$bin/state_vector"
+    says "[0] 96 gates on $size ranks gave one rank's bits; norm 1"
+    exits 0 "$bin/rankwise" run -n $((size + 1)) --config world.json -- "$bin/one_shot_allreduce"
+    says "[0] 20 calls on $((size + 1)) ranks gave allreduce's bits"
+  done
+done
+RANKWISE_WORLD_SIZE=3 exits 1 "$bin/state_vector"
+says 'a power of two'
+echo "all passed"

@@ -1,0 +1,232 @@
+// Symmetric memory where backends differ: the simulator's checks, and GPUs.
+
+#include <cmath>
+
+#include "testing.hpp"
+
+namespace rankwise::test {
+namespace {
+
+TEST_SUITE_BEGIN("sim");
+
+float first_of(const SymmetricMemory& memory) { return memory.tensor().to_vector<float>().front(); }
+
+TEST_CASE("a put shows as poison until the wait for a signal behind it") {
+  for (const char* device : {"cpu", "cuda"}) {
+    simulate({.world_size = 3, .device = device}, [](ProcessGroup& world) {
+      const SymmetricMemory memory(world, {2});
+      if (world.rank() == 0) {
+        memory.signal(1, 1);
+        memory.put(tensor({5.0F}), 1);
+        memory.signal(1, 2);
+        memory.signal(2);
+      } else if (world.rank() == 2) {
+        memory.wait(0);
+        memory.signal(1);
+      }
+      world.barrier();
+      if (world.rank() != 1) return;
+      CHECK(std::isnan(first_of(memory)));
+      memory.wait(2);     // Another sender's.
+      memory.wait(0, 1);  // One from before the put.
+      CHECK(std::isnan(first_of(memory)));
+      memory.wait(0, 2);
+      CHECK(memory.tensor().to_vector<float>() == std::vector{5.0F, 0.0F});
+    });
+  }
+}
+
+TEST_CASE("a put that may overwrite what is yet to be read shows too") {
+  simulate(2, [](ProcessGroup& world) {
+    const SymmetricMemory memory(world, {2});
+    if (world.rank() == 0) {
+      memory.put(tensor({1.0F, 2.0F}), 1);
+      memory.signal(1);
+      memory.put(tensor({3.0F}), 1);
+      return memory.signal(1);
+    }
+    world.elapse(1s);
+    memory.wait(0);
+    CHECK((std::isnan(first_of(memory)) && memory.tensor().values<float>()[1] == 2));
+    memory.wait(0);
+    CHECK(first_of(memory) == 3);
+  });
+}
+
+TEST_CASE("once kernels may watch the pad, puts land without a wait") {
+  simulate(2, [](ProcessGroup& world) {
+    const SymmetricMemory memory(world, {1});
+    for (const std::uint64_t round : {1, 2}) {
+      memory.put(tensor({static_cast<float>(round)}), 1 - world.rank());
+      memory.signal(1 - world.rank(), 0);
+      world.barrier();
+      CHECK(memory.signal_pad(world.rank()).values<std::uint64_t>()[8 * (1 - world.rank())] ==
+            round);
+      CHECK(first_of(memory) == static_cast<float>(round));
+      world.barrier();
+    }
+  });
+}
+
+void wait_before_signal(ProcessGroup& world) {
+  const SymmetricMemory memory(world, {1}, DType::Float32, {.name = "inbox"});
+  memory.signal(world.rank(), 3);
+  if (world.rank() == 2) return world.barrier(at(9));
+  memory.signal(1 - world.rank());
+  memory.put(tensor({1.0F}), 1 - world.rank());
+  memory.wait(1 - world.rank());
+  memory.wait(1 - world.rank(), 0, at(7));
+}
+
+TEST_CASE("ranks that wait for each other's signals are a deadlock, in the same words on TCP") {
+  for (const char* backend : {"sim", "tcp"}) {
+    CHECK(caught<DeadlockError>([&] { run(world_of(backend, 3), wait_before_signal); }).text ==
+          "deadlock: ranks 0 and 1 wait for each other\n"
+          "  rank 0  wait_signal from 1 (slot 0)  \"inbox\"  job.cpp:7\n"
+          "  rank 1  wait_signal from 0 (slot 0)  \"inbox\"  job.cpp:7\n"
+          "  rank 2  barrier #2                            job.cpp:9  (waiting for ranks 0-1)\n"
+          "hint: each wait needs one signal from that peer in that slot; signal first, and then "
+          "wait");
+  }
+}
+
+TEST_CASE("puts, gets and signals take a transfer's time, also on meta memory") {
+  Config config = slow_cluster(2);
+  config.sim.ranks_per_node = 1;
+  std::vector<std::string> calls;
+  config.on_event = [&](const TraceEvent& event) {
+    if (event.kind == TraceEvent::Kind::Call && event.rank == 0)
+      calls.push_back(event.name + " " + std::to_string(event.bytes));
+  };
+  simulate(config, [](ProcessGroup& world) {
+    const SymmetricMemory memory(world, {std::int64_t{1} << 40}, DType::Float32,
+                                 {.device = Device::meta()});
+    const Tensor data = kilobytes(4).to(Device::meta());
+    auto start = world.now();
+    world.rank() == 0 ? world.send(data, 1) : world.recv(data, 0);
+    const auto transfer = world.now() - start;
+    start = world.now();
+    if (world.rank() == 0) {
+      memory.put(data, 1);
+      memory.get(data, 1);
+      memory.put(data, 0);
+      memory.signal(1);
+    } else {
+      memory.wait(0);
+    }
+    CHECK(world.now() - start == 2 * transfer + 1ms);
+  });
+  CHECK(calls == std::vector<std::string>{"symmetric_memory 0", "send 4000", "put 4000", "get 4000",
+                                          "put 4000", "signal 0"});
+}
+
+TEST_CASE("faults strike the calls on symmetric memory too") {
+  const auto program = [](ProcessGroup& world) {
+    const SymmetricMemory memory(world, {1}, DType::Int32);
+    world.elapse(1s);
+    const Tensor got = tensor({0});
+    if (world.rank() == 0) {
+      memory.put(tensor({2}), 1, 0, at(3));
+      memory.get(got, 1);
+      memory.signal(1);
+    } else {
+      memory.wait(0);
+    }
+    return got.values<int>()[0];
+  };
+  const auto with = [&](Fault fault) {
+    Config config = slow_cluster(2);
+    config.sim.faults = {fault};
+    return simulate(config, program);
+  };
+  CHECK(with({.kind = Fault::Kind::FlipBit, .rank = 0}).front() == 3);
+  CHECK_FAILS(PeerError, "its call 2, put to 1 at job.cpp:3",
+              with({.kind = Fault::Kind::Crash, .at_call = 2}));
+  CHECK_FAILS(TimeoutError, "the fault cut_link is in effect on rank 1",
+              with({.kind = Fault::Kind::CutLink, .rank = 1, .at_time = 500ms}));
+}
+
+TEST_SUITE_END();
+TEST_SUITE_BEGIN("gpu");
+
+Config on_two_gpus(const char* backend) {
+  Config config = world_of(backend, 2);
+  config.device = "cuda";
+  return config;
+}
+
+TEST_CASE("GPUs without peer access share nothing, and still put and get") {
+  gpus::set_linked(false);
+  for (const char* backend : {"sim", "nccl"}) {
+    run(on_two_gpus(backend), [](ProcessGroup& world) {
+      const SymmetricMemory memory(world, {1});
+      CHECK(!memory.shared());
+      memory.put(tensor({4.0F}), 1 - world.rank());
+      memory.signal(1 - world.rank());
+      memory.wait(1 - world.rank());
+      CHECK(first_of(memory) == 4);
+    });
+  }
+  gpus::set_linked(true);
+}
+
+TEST_CASE("symmetric memory is freed once all members have dropped it") {
+  for (const char* backend : {"sim", "tcp"}) {
+    const long before = gpus::counts().live_memory;
+    run(on_two_gpus(backend), [&](ProcessGroup& world) {
+      for (int i = 0; i < 20; ++i) {
+        const SymmetricMemory memory(world, {1});
+        CHECK(gpus::counts().live_memory <= before + 6);
+      }
+    });
+    CHECK(gpus::counts().live_memory == before);
+  }
+}
+
+TEST_CASE("a wait sees a signal from a kernel that runs late") {
+  for (const char* backend : {"sim", "tcp"}) {
+    run(on_two_gpus(backend), [](ProcessGroup& world) {
+      const SymmetricMemory memory(world, {1}, DType::Float32, {.signal_slots = 1});
+      const Tensor one = tensor<std::uint64_t>({1}).to(world.device());
+      if (world.rank() == 0) {
+        memory.signal_pad(1).unbind()[0].copy_from(one);  // Only queued.
+      } else {
+        memory.wait(0);
+        CHECK(memory.signal_pad(1).to_vector<std::uint64_t>() == std::vector<std::uint64_t>{1, 0});
+      }
+      world.barrier();
+    });
+  }
+}
+
+TEST_CASE("on shared GPUs, ranks that wait for each other's signals time out at their line") {
+  Config config = on_two_gpus("tcp");
+  config.timeout = 1s;
+  const auto program = [](ProcessGroup& world) {
+    const SymmetricMemory memory(world, {1});
+    (void)memory.signal_pad(world.rank());
+    memory.wait(1 - world.rank(), 0, at(5));
+  };
+  CHECK_FAILS(TimeoutError, "(slot 0) at job.cpp:5, held up by rank", run(config, program));
+  config.sim.stuck_after = 200ms;
+  CHECK_FAILS(DeadlockError, "job.cpp:5", simulate(config, program));
+}
+
+TEST_CASE("a GPU that fails while it serves a peer is an error, and no wrong data") {
+  for (const bool puts : {false, true}) {
+    const auto program = [&](ProcessGroup& world) {
+      const SymmetricMemory memory(world, {1}, DType::Float32, {.allow_sharing = false});
+      world.barrier();
+      if (world.rank() == 1) return memory.wait(0);
+      gpus::fail_next(1, "copy");
+      puts ? memory.put(tensor({1.0F}), 1) : memory.get(tensor({1.0F}), 1);
+      memory.signal(1);
+    };
+    CHECK_FAILS(BackendError, "rank 1 cannot", run(on_two_gpus("tcp"), program));
+  }
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace rankwise::test
