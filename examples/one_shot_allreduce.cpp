@@ -17,7 +17,8 @@ class OneShotAllreduce {
       : inboxes_(group, {2, group.size(), count}, DType::Float32, {.name = "inboxes"}) {}
 
   // Calls take the two inboxes in turn. A rank can be one call ahead of a peer that still folds,
-  // but not two: for that it needs the peer's next signal. With one inbox, the simulator shows NaN.
+  // but not two: for that it needs the peer's next signal. With one inbox, the simulator's jitter
+  // shows NaN.
   void operator()(const Tensor& data) {
     const ProcessGroup& group = inboxes_.group();
     const int turn = std::exchange(turn_, 1 - turn_);
