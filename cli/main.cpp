@@ -14,11 +14,23 @@
 
 namespace {
 
+/// A file with a mesh and no size is meant for a launcher, so the default of one rank is no fault.
+rankwise::Config resolved_for_check(const rankwise::Config& config) {
+  rankwise::Config unmeshed = config;
+  unmeshed.mesh.clear();
+  rankwise::Config resolved = rankwise::detail::resolve(unmeshed);
+  if (config.mesh.empty() || config.world_size || resolved.world_size != 1)
+    return rankwise::detail::resolve(config);
+  resolved.world_size.reset();
+  resolved.mesh = config.mesh;
+  return resolved;
+}
+
 int check_config(const std::string& file) {
   using namespace rankwise;
   const Config config = Config::load(file);
   try {
-    cli::print(detail::resolve(config).to_json() + "\n");
+    cli::print(resolved_for_check(config).to_json() + "\n");
   } catch (const ConfigError& error) {
     throw ConfigError(fmt::format("{}: {}", file, error.what()));
   }

@@ -41,8 +41,9 @@ class StateVector {
     const std::size_t first = group_.rank() * shard_.size();
     const std::size_t bit = std::size_t{1} << gate.target;
 
-    // For a qubit within the shard, the partner is this rank itself. A rank that a control rules
-    // out sits out, and so does its partner.
+    // For a qubit within the shard, the partner is this rank itself, and the copy keeps this short;
+    // a fast simulator would work in place. A rank that a control rules out sits out, and so does
+    // its partner.
     const std::size_t rank_controls = gate.controls & ~(shard_.size() - 1);
     std::optional<int> partner;
     if ((first & rank_controls) == rank_controls)
@@ -89,7 +90,7 @@ void run_circuit(ProcessGroup& world) {
   StateVector state(world);
   for (const Gate& gate : gates) state.apply(gate);
 
-  const double norm = global_norm(world, {state.tensor()});
+  const double norm = global_norm(world, state.tensor());
   const std::optional<Tensor> whole = world.gather(state.tensor(), 0);
   const std::optional<ProcessGroup> alone = new_group(world, {0});
   if (!alone || !whole) return;

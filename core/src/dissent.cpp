@@ -100,7 +100,11 @@ std::vector<bool> agree_on(const HelperCall& call, const std::vector<std::uint64
 void report_dissent(const HelperCall& call, const Dissent& dissent) {
   int leader = most_common(gather_values(call, dissent.hash));
   call.group.broadcast(call.wrap(std::span(&leader, 1)), 0, call.site);
-  const std::vector<Sheet> sheets = gather_values(call, sheet_of(dissent.compare(leader)));
+  const std::vector<Finding> findings = dissent.compare(leader);
+  bool differ = !findings.empty();
+  call.group.allreduce(call.wrap(std::span(&differ, 1)), ReduceOp::Or, call.site);
+  if (!differ) return;
+  const std::vector<Sheet> sheets = gather_values(call, sheet_of(findings));
   call.throw_together([&] { return dissent_error(call, dissent, sheets); });
 }
 

@@ -34,8 +34,9 @@ struct Dissent {
 /// Collective: for each hash, whether all members have the same.
 std::vector<bool> agree_on(const HelperCall& call, const std::vector<std::uint64_t>& hashes);
 
-/// Collective, for members whose hashes differ. Throws one MismatchError on all.
-[[noreturn]] void report_dissent(const HelperCall& call, const Dissent& dissent);
+/// Collective, for members whose hashes differ. Throws one MismatchError on all, unless none finds
+/// a difference.
+void report_dissent(const HelperCall& call, const Dissent& dissent);
 
 /// Collective: the same, where each member's `text` describes all that must be equal.
 void require_same_text(const HelperCall& call, const std::string& text, std::string subject,

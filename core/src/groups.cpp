@@ -45,9 +45,10 @@ MismatchError lists_error(const detail::HelperCall& call, const std::vector<std:
   }
   std::ranges::sort(lines, {}, &detail::RanksLine::ranks);
   return MismatchError(
-      fmt::format("mismatch: ranks disagree about the members of a new group, at {}{}\n"
-                  "hint: all who are on a list must pass that list, in the same order",
-                  detail::site_text(call.site), detail::ranks_table(lines, 8)),
+      fmt::format("mismatch: ranks disagree about the members of a new group from {}, at {}{}\n"
+                  "hint: all who are on a list must pass that list; it counts within that group",
+                  detail::quote(call.group.name()), detail::site_text(call.site),
+                  detail::ranks_table(lines, 8)),
       detail::sorted_set(blamed));
 }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "call_table.hpp"
 #include "dissent.hpp"
 #include "member.hpp"
 #include "mesh_axes.hpp"
@@ -27,15 +28,6 @@ int product_of(const Axes& axes) {
       product = std::min<std::int64_t>(product * axis.size, detail::kMaxWorldSize + 1);
   }
   return static_cast<int>(product);
-}
-
-const Axes& configured_axes(const ProcessGroup& group) {
-  const Axes& axes = detail::rank_of(group).kit().mesh;
-  if (axes.empty()) {
-    throw ConfigError(
-        R"(the program needs the config's "mesh", such as {"dp": -1, "tp": 2}, but there is none)");
-  }
-  return axes;
 }
 
 }  // namespace
@@ -65,8 +57,14 @@ std::optional<std::string> detail::flaw_of(const Axes& axes, std::optional<int> 
                      product, *ranks == 1 ? "is" : "are", *ranks);
 }
 
-Mesh::Mesh(const ProcessGroup& group, CallSite site)
-    : Mesh(group, configured_axes(group), std::move(site)) {}
+Mesh Mesh::from_config(const ProcessGroup& group, CallSite site) {
+  const Axes& axes = detail::rank_of(group).kit().mesh;
+  if (axes.empty()) {
+    throw ConfigError(fmt::format(R"({} needs the config's "mesh", such as {}, but there is none)",
+                                  detail::site_text(site), R"({"dp": -1, "tp": 2})"));
+  }
+  return {group, axes, std::move(site)};
+}
 
 Mesh::Mesh(const ProcessGroup& group, Axes axes, CallSite site) : axes_(std::move(axes)) {
   const detail::HelperCall call("Mesh", group, std::move(site));
@@ -89,12 +87,14 @@ bool Mesh::has(std::string_view axis) const {
   return std::ranges::find(axes_, axis, &Axis::name) != axes_.end();
 }
 
-ProcessGroup Mesh::operator[](std::string_view axis) const {
-  if (!has(axis)) {
-    throw UsageError(
-        fmt::format("the mesh {} has no axis {}", detail::axes_text(axes_), detail::quote(axis)));
+ProcessGroup Mesh::operator[](const Name& axis) const {
+  const auto found = std::ranges::find(axes_, axis.text, &Axis::name);
+  if (found == axes_.end()) {
+    detail::HelperCall("Mesh", groups_.front(), axis.site)
+        .refuse(
+            fmt::format("{} has no axis {}", detail::axes_text(axes_), detail::quote(axis.text)));
   }
-  return groups_[std::ranges::find(axes_, axis, &Axis::name) - axes_.begin()];
+  return groups_[found - axes_.begin()];
 }
 
 }  // namespace rankwise

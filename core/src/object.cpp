@@ -18,8 +18,9 @@ std::vector<std::string> gather_bytes(const ProcessGroup& group, std::string_vie
       .gather(bytes, root);
 }
 
-void refuse_object(const ProcessGroup& group, std::string_view reason, const CallSite& site) {
-  HelperCall("the call", group, site)
+void refuse_object(std::string_view function, const ProcessGroup& group, std::string_view reason,
+                   const CallSite& site) {
+  HelperCall(std::string(function), group, site)
       .refuse(fmt::format("an object that arrived does not convert to this type: {}", reason));
 }
 

@@ -69,10 +69,17 @@ SameSeed::SameSeed(const ProcessGroup& group, After after, CallSite site)
   const detail::HelperCall call(after == After::Keep ? "SameSeed, kept" : "SameSeed", group, site);
   call.group.broadcast(call.wrap(std::span(&seed_, 1)), 0, site);
   own_ = std::exchange(rank_random(group), Random(seed_));
+  ++detail::rank_of(group).kit().seed_scopes;
 }
 
 SameSeed::~SameSeed() {
-  if (after_ == After::Differ) rank_random(group_) = own_;
+  detail::Rank& rank = detail::rank_of(group_);
+  detail::Kit& kit = rank.kit();
+  const bool outermost = --kit.seed_scopes == 0;
+  if (after_ == After::Keep) return;
+  // Any other stream than the rank's first may be one that an earlier scope has left to all.
+  const bool in_doubt = outermost && own_.seed() != kit.first.seed();
+  kit.random = in_doubt ? Random(own_()).keyed(rank.identity().rank) : own_;
 }
 
 }  // namespace rankwise

@@ -36,12 +36,12 @@ Rank::Rank(std::unique_ptr<CommunicationPrimitive> primitive, const Config& conf
 ProcessGroup Rank::make_world() {
   ProcessGroup world(std::make_shared<Member>(
       shared_from_this(), Group{.id = 0, .name = "world", .members = everyone_, .rank = rank_}));
-  remember("world", world);
+  named_.emplace("world", world);
   return world;
 }
 
 void Rank::remember(std::string name, const ProcessGroup& group) {
-  if (!name.empty()) named_.insert_or_assign(std::move(name), group);
+  if (!name.empty() && name != "world") named_.insert_or_assign(std::move(name), group);
 }
 
 std::optional<ProcessGroup> Rank::recall(std::string_view name) const {

@@ -46,7 +46,7 @@ class JsonDifferences {
   void compare(const std::string& path, const Json& own, const Json& usual) {
     if (own.is_object() && usual.is_object()) return compare_members(path, own, usual);
     if (own.is_array() && usual.is_array()) return compare_items(path, own, usual);
-    if (detail::to_cbor(own) == detail::to_cbor(usual)) return;  // Unlike ==, it takes NaN.
+    if (Json::to_cbor(own) == Json::to_cbor(usual)) return;  // Unlike ==, it takes NaN.
     if (own.is_binary() && usual.is_binary())
       return add_first_byte(path, own.get_binary(), usual.get_binary());
     if (own.is_string() && usual.is_string() && shown(own) == shown(usual))
@@ -88,16 +88,23 @@ class JsonDifferences {
   std::size_t count_ = 0;
 };
 
+nlohmann::json as_json(std::string_view bytes, bool is_cbor) {
+  return is_cbor ? detail::JsonCodec<nlohmann::json>::decode(bytes)
+                 : nlohmann::json::binary({bytes.begin(), bytes.end()});
+}
+
 }  // namespace
 
-void detail::require_same_cbor(const ProcessGroup& group, std::string_view cbor,
-                               const CallSite& site) {
+void detail::require_same_replica(const ProcessGroup& group, const Replica& replica,
+                                  const CallSite& site) {
   const HelperCall call("require_same (object)", group, site);
-  const std::uint64_t hash = std::hash<std::string_view>()(cbor);
+  const std::uint64_t hash = std::hash<std::string>()(replica.bytes);
   if (agree_on(call, {hash}).front()) return;
-  const auto compare = [&](int leader) {
-    const nlohmann::json usual = nlohmann::json::from_cbor(call.broadcast(cbor, leader));
-    return JsonDifferences(nlohmann::json::from_cbor(cbor), usual).findings();
+  const auto compare = [&](int leader) -> std::vector<Finding> {
+    const std::string usual = call.broadcast(replica.bytes, leader);
+    if (usual == replica.bytes || (replica.equals && replica.equals(usual))) return {};
+    return JsonDifferences(as_json(replica.bytes, replica.is_cbor), as_json(usual, replica.is_cbor))
+        .findings();
   };
   report_dissent(call, {hash, compare, "an object",
                         "look for a file, a flag or a variable that differs by rank or by host"});

@@ -18,7 +18,7 @@ void detail::reduce_scalar(const ProcessGroup& group, const Tensor& value, Reduc
 }
 
 // Both collectives are on integers, so an overflow is a result even under "check_finite".
-double global_norm(const ProcessGroup& group, const std::vector<Tensor>& shards, CallSite site) {
+double global_norm(const ProcessGroup& group, std::span<const Tensor> shards, CallSite site) {
   const detail::HelperCall call("global_norm", group, std::move(site));
   for (const Tensor& shard : shards) {
     if (!detail::is_float(shard.dtype()))

@@ -15,6 +15,7 @@ TEST_CASE("a group from a list has its order, and is found again by its name") {
     const bool listed = new_group(reversed, {1, 4, 0}, "trio").has_value();
     CHECK(listed == (world.rank() != 1 && world.rank() != 2));
     CHECK(find_group(world, "trio").has_value() == listed);
+    new_group(world, {1}, "world");
     CHECK(find_group(reversed, "world")->rank() == world.rank());
     CHECK(!find_group(world, ""));
     find_group(world, "reversed")->barrier();
@@ -51,10 +52,10 @@ TEST_CASE("lists that disagree are shown to all, and bad ones are refused") {
     const Caught error =
         caught<MismatchError>([&] { new_group(world, lists[world.rank()], "bad", at(3)); });
     CHECK(error.text ==
-          "mismatch: ranks disagree about the members of a new group, at job.cpp:3\n"
+          "mismatch: ranks disagree about the members of a new group from \"world\", at job.cpp:3\n"
           "  ranks 0-1  [0, 1, 2]\n"
           "  rank 2     [0, 2, 1]\n"
-          "hint: all who are on a list must pass that list, in the same order");
+          "hint: all who are on a list must pass that list; it counts within that group");
     CHECK(error.ranks == std::vector{0, 1, 2});
     CHECK(!find_group(world, "bad"));
     CHECK_FAILS(MismatchError, "ranks 1-3  []",
@@ -70,7 +71,7 @@ TEST_CASE("a mesh gives each axis's group, with the last axis among neighbours")
   config.mesh = Config::parse(R"({"mesh": {"tp": 2, "dp": -1, "pp": 2}})").mesh;
   run(config, [](ProcessGroup& world) {
     const int r = world.rank();
-    const Mesh mesh(world);
+    const Mesh mesh = Mesh::from_config(world);
     CHECK((mesh.axes() == std::vector<Mesh::Axis>{{"tp", 2}, {"dp", 2}, {"pp", 2}}));
     for (const auto& [axis, bit] : {std::pair{"tp", 4}, {"dp", 2}, {"pp", 1}}) {
       CHECK(world_ranks_in(mesh[axis]) == std::vector{r & ~bit, r | bit});
@@ -78,6 +79,7 @@ TEST_CASE("a mesh gives each axis's group, with the last axis among neighbours")
     }
     CHECK((mesh.has("dp") && !mesh.has("cp")));
     CHECK_FAILS(UsageError, R"({"tp": 2, "dp": 2, "pp": 2} has no axis "cp")", mesh["cp"]);
+    CHECK_FAILS(UsageError, "Mesh at mesh_test.cpp:", mesh[std::string("cp")]);
 
     if (const auto six = new_group(world, {7, 6, 5, 4, 3, 2})) {
       const Mesh inner(*six, {{"rows", 2}, {"one", 1}, {"columns", -1}});
@@ -96,7 +98,8 @@ TEST_CASE("a mesh that does not fit, is missing, or differs by rank says so") {
     CHECK_FAILS(UsageError, "takes a multiple of 2 ranks, and there are 3",
                 Mesh(world, {{"dp", -1}, {"tp", 2}}));
     CHECK_FAILS(UsageError, "\"dp\" stands twice", Mesh(world, {{"dp", 3}, {"dp", 1}}));
-    CHECK_FAILS(ConfigError, "needs the config's \"mesh\"", Mesh{world});
+    CHECK_FAILS(ConfigError, "job.cpp:4 needs the config's \"mesh\"",
+                Mesh::from_config(world, at(4)));
     const int first = world.rank() == 1 ? 1 : 3;
     CHECK_FAILS(MismatchError, R"(rank 1  {"a": 1, "b": 3}, not {"a": 3, "b": 1})",
                 Mesh(world, {{"a", first}, {"b", -1}}));

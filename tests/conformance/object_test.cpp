@@ -1,5 +1,8 @@
 #include <cmath>
 #include <cstring>
+#include <deque>
+#include <map>
+#include <unordered_set>
 
 #include "testing.hpp"
 
@@ -21,6 +24,18 @@ struct Progress {
 
   bool operator==(const Progress&) const = default;
 };
+
+/// Trivially copyable, but its bytes would mean nothing in another process.
+struct Choice {
+  std::string_view name;
+};
+void to_json(nlohmann::json& json, const Choice& choice) { json = choice.name; }
+void from_json(const nlohmann::json& json, Choice& choice) {
+  choice.name = json == "adam" ? "ADAM" : "";
+}
+
+static_assert(!detail::kOwnsItsData<std::map<int, std::vector<std::string_view>>>);
+static_assert(!detail::kOwnsItsData<std::tuple<int, std::array<const char*, 2>>>);
 
 /// Empty on rank 0; else with a NUL and a byte that is not UTF-8, and on rank 2 large.
 std::string bytes_from(int rank) {
@@ -52,6 +67,7 @@ TEST_CASE("objects of each kind arrive whole, whatever their sizes") {
       check_object_calls(reversed, bytes_from);
       check_object_calls(reversed, recipe_from);
       check_object_calls(world, progress_from);
+      check_object_calls(world, [](int rank) { return std::vector(rank, progress_from(rank)); });
     });
   }
 }
@@ -60,7 +76,9 @@ TEST_CASE("literals, views, odd numbers and the order of keys survive the way") 
   run(world_of(2), [](ProcessGroup& world) {
     CHECK(broadcast_object(world, world.rank() == 1 ? "one" : "other", 1) == "one");
     CHECK(allgather_object(world, std::string_view("view")).back() == "view");
-    const auto odd = broadcast_object(world, std::vector<double>{NAN, -INFINITY, -0.0, 0.1}, 0);
+    CHECK(broadcast_object(world, Choice{"adam"}, 0).name == "ADAM");
+    CHECK(broadcast_object(world, nlohmann::json::binary({1}, 42), 0).get_binary().subtype() == 42);
+    const auto odd = broadcast_object(world, std::deque<double>{NAN, -INFINITY, -0.0, 0.1}, 0);
     CHECK((std::isnan(odd[0]) && odd[1] == -INFINITY && std::signbit(odd[2]) && odd[3] == 0.1));
     const nlohmann::ordered_json keys{{"z", UINT64_MAX}, {"a", nullptr}};
     CHECK(broadcast_object(world, keys, 0).dump() == R"({"z":18446744073709551615,"a":null})");
@@ -80,7 +98,7 @@ TEST_CASE("an object past the limit is refused on all members, and so is a bad r
     CHECK_FAILS(UsageError, "broadcast_object (text) at job.cpp:6",
                 (void)broadcast_object(world, "", -1, at(6)));
     if (world.rank() == 0) {
-      CHECK(broadcast_object(world, std::vector{1}, 0).size() == 1);
+      CHECK(broadcast_object(world, nlohmann::json::array({1}), 0).size() == 1);
     } else {
       CHECK_FAILS(UsageError, "does not convert to this type",
                   (void)broadcast_object(world, Recipe(), 0));
@@ -101,6 +119,13 @@ TEST_CASE("members that disagree about an object's type or root get a mismatch a
   CHECK_FAILS(
       MismatchError, "gather_object (text), root 1",
       run(world_of(2), [](ProcessGroup& world) { gather_object(world, "", world.rank()); }));
+}
+
+TEST_CASE("an integer does not arrive as an unsigned one") {
+  CHECK_FAILS(MismatchError, "unsigned of 4 bytes", run(world_of(2), [](ProcessGroup& world) {
+                world.rank() == 0 ? (void)broadcast_object(world, -1, 0)
+                                  : (void)broadcast_object(world, 1U, 0);
+              }));
 }
 
 TEST_CASE("require_same names the ranks and the keys in which objects differ") {
@@ -144,15 +169,19 @@ TEST_CASE("require_same takes configs, texts and plain values") {
                 require_same(world, std::vector(100, odd ? 1 : 0)));
     CHECK_FAILS(MismatchError, "\"layers\" has a length of 2, not 1",
                 require_same(world, recipe_from(odd ? 2 : 1)));
-#if __has_builtin(__builtin_clear_padding)
+    require_same(world, odd ? std::unordered_set{1, 2, 3} : std::unordered_set{3, 2, 1});
+    require_same(world, odd ? nlohmann::ordered_json{{"a", 1}, {"b", 2}}
+                            : nlohmann::ordered_json{{"b", 2}, {"a", 1}});
+    std::optional<int> emptied = world.rank();
+    emptied.reset();
+    require_same(world, emptied);
     Progress progress;
     std::memset(&progress, world.rank(), sizeof(progress));
     progress.stage = 1;
     progress.loss = 2;
     require_same(world, progress);
     progress.loss = odd ? -2 : 2;
-    CHECK_FAILS(MismatchError, "it differs from byte 15 on", require_same(world, progress));
-#endif
+    CHECK_FAILS(MismatchError, "rank 2  it differs from byte", require_same(world, progress));
   });
 }
 

@@ -61,8 +61,10 @@ TEST_CASE("within a scope the members draw alike, and after it they differ again
       for (int i = 0; i < world.rank(); ++i) rank_random(world)();
       seeds.insert(SameSeed(pair).seed());
       seeds.insert(SameSeed(world, SameSeed::After::Keep).seed());
-      CHECK(seeds.size() == 3);
       CHECK(different_draws(world) == 1);
+      seeds.insert(SameSeed(world).seed());
+      CHECK(different_draws(world) == all);
+      CHECK(seeds.size() == 4);
     });
   }
 }

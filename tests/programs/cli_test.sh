@@ -78,6 +78,13 @@ says 'rankwise: restart' 2
 exits 5 env RANKWISE_SECRET=mine "$rankwise" run --max-restarts 1 -- sh -c "$attempt"
 says ' mine' 2
 
+# A mesh is checked against the world's size only once that is known.
+echo '{"mesh": {"dp": -1, "tp": 2}}' >mesh.json
+exits 0 "$rankwise" check mesh.json
+says '"dp": -1'
+RANK=0 WORLD_SIZE=3 exits 1 "$rankwise" check mesh.json
+says 'a multiple of 2 ranks, and there are 3'
+
 # Prefixed lines stay whole, and on their own stream.
 exits 0 "$rankwise" run -n 3 --prefix-output -- sh -c 'seq -f "line %g of $RANK" 5000; printf end'
 [[ $(grep -cE '^\[(.)\] line [0-9]+ of \1$' <<<"$output") == 15000 ]] || fail "torn lines"

@@ -63,7 +63,7 @@ struct Config {
   std::chrono::nanoseconds timeout = std::chrono::seconds(600);
   std::uint64_t seed = 0;
   std::string device = "auto";
-  std::vector<Mesh::Axis> mesh;  ///< What Mesh(world) makes. Empty: none.
+  std::vector<Mesh::Axis> mesh;  ///< For Mesh::from_config(). Empty: none.
   /// A NaN or an infinity that goes into a collective is a NumericError.
   bool check_finite = false;
   /// A Perfetto trace of all ranks goes to this file, also when the run fails. Empty: none.

@@ -20,7 +20,7 @@ std::optional<ProcessGroup> new_group(const ProcessGroup& parent, const std::vec
                                       CallSite site = std::source_location::current());
 
 /// The latest group that this rank has joined under that name, given any group of its world. The
-/// world is "world". A named group is kept until the world ends.
+/// name "world" always means the world. A named group is kept until the world ends.
 std::optional<ProcessGroup> find_group(const ProcessGroup& any, std::string_view name);
 
 }  // namespace rankwise

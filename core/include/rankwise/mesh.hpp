@@ -1,8 +1,10 @@
 #pragma once
 
+#include <concepts>
 #include <source_location>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "rankwise/process_group.hpp"
@@ -23,18 +25,29 @@ class Mesh {
     bool operator==(const Axis&) const = default;
   };
 
+  /// An axis's name, and the line that asks for it.
+  struct Name {
+    template <std::convertible_to<std::string_view> Text>
+    Name(const Text& name, CallSite at = std::source_location::current())
+        : text(name), site(std::move(at)) {}
+
+    std::string_view text;
+    CallSite site;
+  };
+
   /// Collective. The sizes multiply to the group's, and all members pass the same axes.
   Mesh(const ProcessGroup& group, std::vector<Axis> axes,
        CallSite site = std::source_location::current());
   /// With the axes of the config's `mesh`. Without that key, it throws a ConfigError.
-  explicit Mesh(const ProcessGroup& group, CallSite site = std::source_location::current());
+  static Mesh from_config(const ProcessGroup& group,
+                          CallSite site = std::source_location::current());
 
   /// None has -1.
   const std::vector<Axis>& axes() const { return axes_; }
   bool has(std::string_view axis) const;
   /// The members that differ from this one only along that axis. The group has the axis's name, and
   /// its rank() is this member's coordinate.
-  ProcessGroup operator[](std::string_view axis) const;
+  ProcessGroup operator[](const Name& axis) const;
 
  private:
   std::vector<Axis> axes_;

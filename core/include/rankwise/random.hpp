@@ -59,13 +59,13 @@ class SameSeed {
  public:
   /// What follows its end, whether or not that comes by an exception.
   enum class After {
-    Differ,  ///< Each member's own stream goes on.
+    Differ,  ///< Each member has a stream of its own; within an outer scope, that scope's.
     Keep,    ///< The common stream goes on.
   };
 
   /// Collective. Each member's stream makes one draw, and the first member's becomes the seed.
-  explicit SameSeed(const ProcessGroup& group, After after = After::Differ,
-                    CallSite site = std::source_location::current());
+  [[nodiscard]] explicit SameSeed(const ProcessGroup& group, After after = After::Differ,
+                                  CallSite site = std::source_location::current());
   SameSeed(const SameSeed&) = delete;
   SameSeed& operator=(const SameSeed&) = delete;
   ~SameSeed();

@@ -44,7 +44,7 @@ void print(const Parts&... parts) {
 /// starts, where ranks are threads themselves.
 class Scope {
  public:
-  explicit Scope(const ProcessGroup& group);
+  [[nodiscard]] explicit Scope(const ProcessGroup& group);
   Scope(const Scope&) = delete;
   Scope& operator=(const Scope&) = delete;
   ~Scope();

@@ -36,8 +36,10 @@ struct Pending {
 /// What a rank keeps for the functions that are built on ProcessGroup.
 struct Kit {
   Random common;  ///< The parent of the keyed streams.
-  Random random;
+  Random first;   ///< The rank's own stream, as it began.
   std::vector<Mesh::Axis> mesh;
+  Random random = first;
+  int seed_scopes = 0;
   std::multimap<std::uint64_t, const Window*> symmetric;  ///< The live ones, by their group's id.
 };
 
@@ -99,7 +101,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   /// Why its calls take no tensors on that device, or nothing.
   std::string objection_to(Device device) const;
 
-  /// Keeps a group until the end, unless the name is empty.
+  /// Keeps a group until the end, unless the name is empty or the world's.
   void remember(std::string name, const ProcessGroup& group);
   std::optional<ProcessGroup> recall(std::string_view name) const;
 

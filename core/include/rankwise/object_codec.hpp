@@ -1,0 +1,153 @@
+#pragma once
+
+// How the objects of object.hpp become bytes, and come back. Nothing here is for programs to name.
+
+#include <array>
+#include <bit>
+#include <concepts>
+#include <cstddef>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <ranges>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace rankwise::detail {
+
+template <class T>
+concept JsonObject = std::same_as<T, nlohmann::json> || std::same_as<T, nlohmann::ordered_json>;
+template <class T>
+concept TextObject = !JsonObject<T> && std::convertible_to<const T&, std::string_view>;
+template <class T>
+concept WritesJson = std::constructible_from<nlohmann::json, const T&>;
+template <class T>
+concept ReadsJson = requires(const nlohmann::json& json) { json.get<T>(); };
+
+/// A struct's own conversions know more than its bytes do.
+template <class T>
+concept PlainObject =
+    !TextObject<T> && std::is_trivially_copyable_v<T> &&
+    !(std::is_class_v<T> && !std::ranges::range<T> && WritesJson<T> && ReadsJson<T>);
+template <class T>
+concept PlainVector = std::same_as<T, std::vector<typename T::value_type>> &&
+                      std::ranges::contiguous_range<T> && PlainObject<typename T::value_type>;
+
+/// Whether `holds<U>()` is true of T, and of all that T keeps as a container or a tuple.
+template <class T, class Holds>
+constexpr bool throughout(Holds holds) {
+  if constexpr (!JsonObject<T> && requires { typename T::value_type; }) {
+    if (!throughout<std::remove_cv_t<typename T::value_type>>(holds)) return false;
+  } else if constexpr (requires { std::tuple_size<T>::value; }) {
+    const auto all = [&]<std::size_t... kPart>(std::index_sequence<kPart...>) {
+      return (throughout<std::remove_cv_t<std::tuple_element_t<kPart, T>>>(holds) && ...);
+    };
+    if (!all(std::make_index_sequence<std::tuple_size_v<T>>())) return false;
+  }
+  return holds.template operator()<T>();
+}
+
+template <class T>
+constexpr bool kOwnsItsData =
+    throughout<T>([]<class U> { return !std::is_pointer_v<U> && !std::ranges::view<U>; });
+template <class T>
+constexpr bool kHasEquality = throughout<T>([]<class U> { return std::equality_comparable<U>; });
+
+struct TextCodec {
+  using Value = std::string;
+
+  static std::string form() { return "text"; }
+  static std::string_view encode(std::string_view text) { return text; }
+  static std::string decode(std::string_view bytes) { return std::string(bytes); }
+};
+
+template <class T>
+struct PlainCodec {
+  using Value = T;
+  static_assert(!std::is_array_v<T> && sizeof(T) <= 1 << 20,
+                "the result would not fit a return value or a stack; pass a std::vector");
+
+  static std::string form() {
+    const char* kind = std::is_floating_point_v<T> ? "float of "
+                       : std::is_signed_v<T>       ? "integer of "
+                       : std::is_unsigned_v<T>     ? "unsigned of "
+                                                   : "";
+    return kind + std::to_string(sizeof(T)) + " bytes";
+  }
+  static std::string encode(T value) {
+#if __has_builtin(__builtin_clear_padding)
+    __builtin_clear_padding(std::addressof(value));
+#endif
+    return {reinterpret_cast<const char*>(std::addressof(value)), sizeof(T)};
+  }
+  static T decode(std::string_view bytes) {
+    std::array<char, sizeof(T)> raw{};
+    bytes.copy(raw.data(), raw.size());
+    return std::bit_cast<T>(raw);
+  }
+};
+
+template <class T>
+struct VectorCodec {
+  using Value = T;
+  using Item = PlainCodec<typename T::value_type>;
+
+  static std::string form() { return "list, each " + Item::form(); }
+  static std::string encode(const T& items) {
+    std::string bytes;
+    for (const auto& item : items) bytes += Item::encode(item);
+    return bytes;
+  }
+  static T decode(std::string_view bytes) {
+    T items;
+    for (std::size_t at = 0; at < bytes.size(); at += sizeof(typename T::value_type))
+      items.push_back(Item::decode(bytes.substr(at)));
+    return items;
+  }
+};
+
+template <class T>
+struct JsonCodec {
+  using Value = T;
+  using Json = std::conditional_t<JsonObject<T>, T, nlohmann::json>;
+  static_assert(WritesJson<T>,
+                "this type needs a to_json and a from_json; and in any container "
+                "other than a std::vector, so does a plain struct");
+
+  static std::string form() { return "JSON"; }
+  static std::string encode(const T& value) {
+    std::string bytes;
+    Json::to_cbor(Json(value), bytes);
+    return bytes;
+  }
+  static T decode(std::string_view bytes) {
+    static_assert(ReadsJson<T>, "this type needs a from_json");
+    return Json::from_cbor(bytes, true, true, Json::cbor_tag_handler_t::store).template get<T>();
+  }
+};
+
+template <class T>
+constexpr auto choose_codec() {
+  if constexpr (TextObject<T>) {
+    return TextCodec();
+  } else {
+    static_assert(kOwnsItsData<T>, "a pointer or a view means nothing to another rank");
+    if constexpr (PlainObject<T>) {
+      return PlainCodec<T>();
+    } else if constexpr (PlainVector<T>) {
+      return VectorCodec<T>();
+    } else {
+      return JsonCodec<T>();
+    }
+  }
+}
+
+template <class T>
+using Codec = decltype(choose_codec<T>());
+template <class T>
+using Received = typename Codec<T>::Value;
+
+}  // namespace rankwise::detail
