@@ -10,7 +10,7 @@ rankwise_library(core
   src/slots.cpp src/split.cpp src/staging.cpp src/stalls.cpp src/symmetric.cpp src/this_rank.cpp
   src/trace_file.cpp src/trace_json.cpp src/trace_writer.cpp src/tracer.cpp src/tree_algorithms.cpp
   src/tuning.cpp src/units.cpp src/venue.cpp src/wait_graph.cpp src/window.cpp
-  src/window_server.cpp src/with_collectives.cpp src/with_windows.cpp)
+  src/window_keeper.cpp src/window_server.cpp src/with_collectives.cpp src/with_windows.cpp)
 target_link_libraries(rankwise_core
   PUBLIC rankwise::tensor nlohmann_json::nlohmann_json PRIVATE spdlog::spdlog)
 

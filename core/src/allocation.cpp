@@ -4,7 +4,6 @@
 
 #include "peer_memory.hpp"
 #include "rankwise/detail/cuda.hpp"
-#include "rankwise/detail/release.hpp"
 #include "rankwise/detail/stalls.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
@@ -42,7 +41,8 @@ Allocation::Allocation(const ProcessGroup& group, const Tensor& like, SymmetricO
   const Device device = options_.device.emplace(options_.device.value_or(group.device()));
   require_valid(helper, options_);
   Rank& rank = rank_of(group);
-  rank.release_retired();
+  Stream::current(device).synchronize();  // So that what was dropped can be freed.
+  rank.tidy_windows();
   const bool maps = is_cuda(device) && options_.allow_sharing && rank.real();
   const bool meta = device == Device::meta();
   const Tensor block = Tensor::zeros(
@@ -54,30 +54,20 @@ Allocation::Allocation(const ProcessGroup& group, const Tensor& like, SymmetricO
   Stream::current(device).synchronize();
 
   member_ = member_of(helper.group)->allocate(window_, site);
-  try {
-    if (const auto blocks = maps ? reach_blocks(helper, block, !rank.is_process()) : std::nullopt) {
-      for (const Tensor& theirs : *blocks) mapped_.push_back(carve(theirs, like));
-      polling_ = Stream::create(device);
-    }
-  } catch (...) {
-    rank.retire(window_->service);  // Others may have reached it already.
-    throw;
+  rank.windows().add(member_of(group)->group()->id, window_);
+  if (const auto blocks = maps ? reach_blocks(helper, block, !rank.is_process()) : std::nullopt) {
+    for (const Tensor& theirs : *blocks) window_->mapped.push_back(carve(theirs, like));
+    polling_ = Stream::create(device);
+    followed_ = Event::create(device);
   }
-  rank.kit().symmetric.emplace(member_of(group)->group()->id, window_.get());
+  shared_ = !window_->mapped.empty() || (options_.allow_sharing && window_->service->copy_of(0));
 }
 
 Allocation::~Allocation() {
   Rank& rank = *member_->rank();
-  std::erase_if(rank.kit().symmetric,
-                [&](const auto& known) { return known.second == window_.get(); });
-  rank.retire(std::move(window_->service));
+  rank.windows().drop(*window_);
   // An exception should reach the peers first, or they would take this for a deadlock.
-  if (std::uncaught_exceptions() > exceptions_at_start_) return;
-  if (!mapped_.empty() && rank.running()) {  // Its kernels may still use the peers' memory.
-    release_quietly([&] { Stream::current(*options_.device).synchronize(); });
-  }
-  mapped_.clear();
-  rank.release_retired();
+  if (std::uncaught_exceptions() <= exceptions_at_start_) rank.tidy_windows();
 }
 
 std::size_t Allocation::pad_bytes() const {
@@ -93,9 +83,9 @@ Copy Allocation::carve(const Tensor& block, const Tensor& like) const {
           view(0, {group_.size(), options_.signal_slots}, DType::UInt64, block.device())};
 }
 
-std::optional<Copy> Allocation::copy_of(int member) const {
-  if (!mapped_.empty()) return mapped_[member];
-  return options_.allow_sharing ? window_->service->copy_of(member) : std::nullopt;
+Copy Allocation::copy_of(int member) const {
+  return window_->mapped.empty() ? window_->service->copy_of(member).value()
+                                 : window_->mapped[member];
 }
 
 void Allocation::lend_pad(int member) {
@@ -105,12 +95,13 @@ void Allocation::lend_pad(int member) {
 
 void Allocation::call(Operation call) const {
   member_->require_served_device(call);
+  const bool direct = !window_->mapped.empty();
   if (call.kind != CallKind::WaitSignal) {
     const Stream stream = Stream::current(*options_.device);
     if (is_cuda(stream.device()) && cuda().capturing(stream)) calls::refuse(call, kCapturing);
-    stream.synchronize();
+    direct ? followed_.record(stream) : stream.synchronize();
   }
-  if (mapped_.empty()) return call_backend(std::move(call));
+  if (!direct) return call_backend(std::move(call));
   member_->perform(std::move(call), [this](const Operation& made) { return try_directly(made); });
 }
 
@@ -128,15 +119,17 @@ void Allocation::call_backend(Operation call) const {
 
 bool Allocation::try_directly(const Operation& call) const {
   const int me = call.group->rank;
-  const Copy& theirs = mapped_[call.peer];
+  const Copy& theirs = window_->mapped[call.peer];
   if (call.kind == CallKind::WaitSignal) {
     // Asked before the count is read, since a peer signals before it leaves.
     const bool gone = call.peer == me ? !own_pad_lent_ : window_->service->has_left(call.peer);
     const StreamScope scope(polling_);
-    if (mapped_[me].signals(call.peer, call.slot) >= call.number) return true;
+    const std::uint64_t count = window_->own.signals(call.peer, call.slot);
+    if (count >= call.number) return count < kReleased;
     if (gone) throw unsignalled_error(call);
     return false;
   }
+  if (!followed_.done()) return false;  // Polled, as a kernel there may spin for a lost peer.
   if (call.kind == CallKind::Put) theirs.part(call).copy_from(flat(call.in));
   if (call.kind == CallKind::Get) flat(call.out).copy_from(theirs.part(call));
   if (call.kind == CallKind::Signal) theirs.add_signal(me, call.slot);

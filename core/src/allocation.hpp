@@ -1,8 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
-#include <vector>
 
 #include "member.hpp"
 #include "rankwise/detail/window.hpp"
@@ -29,23 +27,26 @@ class Allocation {
 
   /// Makes a checked call, whose tensor may be on any device.
   void call(Operation call) const;
-  /// Where kernels can reach it.
-  std::optional<Copy> copy_of(int member) const;
+  bool shared() const { return shared_; }
+  /// If shared, and while the world runs.
+  Copy copy_of(int member) const;
   void lend_pad(int member);
 
  private:
   std::size_t pad_bytes() const;
   Copy carve(const Tensor& block, const Tensor& like) const;
   void call_backend(Operation call) const;
-  /// False if it is a wait that has to go on.
+  /// False if it cannot be done yet.
   bool try_directly(const Operation& call) const;
 
   ProcessGroup group_;
   SymmetricOptions options_;
   std::shared_ptr<Window> window_ = std::make_shared<Window>();
   std::shared_ptr<Member> member_;
-  std::vector<Copy> mapped_;  // Every member's, where real GPUs reach each other.
-  Stream polling_;            // For those.
+  bool shared_ = false;
+  // Where the window is mapped.
+  Stream polling_;
+  Event followed_;  // The work that a call follows.
   bool own_pad_lent_ = false;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };

@@ -12,7 +12,6 @@
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/posted.hpp"
 #include "rankwise/detail/stalls.hpp"
-#include "rankwise/detail/window.hpp"
 
 namespace rankwise::detail {
 
@@ -70,7 +69,7 @@ std::string Rank::objection_to(Device device) const {
 Pending Rank::submit(std::vector<Operation> operations, bool blocking) {
   if (!operations.front().host_only) {  // Freeing may wait for the GPU.
     release_handed_over();
-    release_retired();
+    tidy_windows();
   }
   if (std::exception_ptr cause = primitive().failure()) return {.error = std::move(cause)};
   if (tracer_) Tracer::prepare(operations);
@@ -120,27 +119,30 @@ void Rank::perform(std::vector<Operation> operations, const Step& step) {
   require_running();
   if (tracer_) Tracer::prepare(operations);
   Pending pending{.request = std::make_shared<Request>(std::move(operations), /*blocking=*/true)};
-  const std::chrono::nanoseconds start = primitive_->now();
-  if (tracer_) tracer_->made(*pending.request, start);
-  pending.request->complete(repeat(*pending.request, step, start));
+  if (tracer_) tracer_->made(*pending.request, primitive_->now());
+  pending.request->complete(outcome_of(*pending.request, step));
   wait(pending);
   if (pending.error) std::rethrow_exception(pending.error);
 }
 
-std::exception_ptr Rank::repeat(const Request& request, const Step& step,
-                                std::chrono::nanoseconds start) const {
-  using namespace std::chrono_literals;
+bool Rank::keep_trying(const std::function<bool()>& attempt) const {
+  constexpr std::chrono::nanoseconds kSpin = std::chrono::milliseconds(1);
+  for (const std::chrono::nanoseconds start = primitive_->now(); !attempt();) {
+    require_running();
+    const std::chrono::nanoseconds waited = primitive_->now() - start;
+    if (waited >= timeout_) return false;
+    if (waited > kSpin) std::this_thread::sleep_for(std::min(waited / 100, kSpin));
+  }
+  return true;
+}
+
+std::exception_ptr Rank::outcome_of(const Request& request, const Step& step) const {
   const Operation& call = request.operations().front();
   try {
-    while (!step(call)) {
-      require_running();
-      const std::chrono::nanoseconds waited = primitive_->now() - start;
-      if (waited >= timeout_)
-        throw timeout_error(request, {{rank_, {.calls = {open_call(call, true)}}}});
-      if (waited > 1ms)
-        std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 100, 1ms));
-    }
-    return nullptr;
+    if (keep_trying([&] { return step(call); })) return nullptr;
+    OpenCall open = open_call(call, /*awaited=*/true);
+    if (needs_no_partner(call.kind)) open.held_by = std::vector{rank_};  // By its own GPU.
+    throw timeout_error(request, {{rank_, {.calls = {open}}}});
   } catch (const BackendError& error) {
     return std::make_exception_ptr(device_error(call, error.what()));
   } catch (const Error&) {
@@ -148,13 +150,21 @@ std::exception_ptr Rank::repeat(const Request& request, const Step& step,
   }
 }
 
-// Here, because freeing a GPU's memory would hold up the backend's thread. After a failure nothing
-// says that the others are done with it, so it stays as long as this Rank.
-void Rank::release_retired() {
-  std::erase_if(retired_, [&](const std::shared_ptr<WindowService>& service) {
-    service->leave();
-    return service.use_count() == 1 && (primitive_ ? running() : !failure_);
-  });
+void Rank::tidy_windows() {
+  if (primitive_) windows_.tidy(*primitive_);
+}
+
+void Rank::leave_windows() {
+  windows_.drop_all();
+  try {
+    if (keep_trying([&] { return windows_.tidy(*primitive_); })) return;
+    throw TimeoutError(fmt::format("timeout: rank {} has finished, but its GPU has not; look for a "
+                                   "kernel that waits for a signal",
+                                   rank_),
+                       {rank_});
+  } catch (const Error&) {
+    primitive_->abort(std::current_exception());
+  }
 }
 
 void Rank::wait(Pending& pending) {
@@ -278,13 +288,14 @@ std::exception_ptr Rank::close() {
       wait(*oldest);
     }
   }
+  leave_windows();
   const std::chrono::nanoseconds end = primitive_->now();
   primitive_->close();
   failure_ = primitive_->failure();
   if (tracer_) std::exchange(tracer_, nullptr)->close(end, failure_);
   primitive_.reset();
   named_.clear();
-  release_retired();
+  windows_.finish(failure_ != nullptr);
   process_identity_.reset();
   return failure_;
 }

@@ -2,8 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "allocation.hpp"
 
 namespace rankwise {
@@ -59,7 +57,7 @@ detail::Copy reachable_copy(const Allocation& memory, std::string_view function,
   if (member < 0 || member >= caller.group->size())
     calls::refuse(function, caller, calls::no_member(*caller.group, "member", member));
   memory.member().rank()->require_running();
-  if (std::optional<detail::Copy> copy = memory.copy_of(member)) return std::move(*copy);
+  if (memory.shared()) return memory.copy_of(member);
   calls::refuse(function, caller,
                 fmt::format("this memory is not shared, {}; ask shared(), and else use put, get, "
                             "signal and wait",
@@ -101,7 +99,7 @@ void SymmetricMemory::wait(int peer, int slot, CallSite site) const {
   use_slot(*allocation_, CallKind::WaitSignal, peer, slot, std::move(site));
 }
 
-bool SymmetricMemory::shared() const { return allocation_->copy_of(0).has_value(); }
+bool SymmetricMemory::shared() const { return allocation_->shared(); }
 
 Tensor SymmetricMemory::peer(int member, CallSite site) const {
   return reachable_copy(*allocation_, "peer", member, std::move(site)).data;
@@ -114,15 +112,7 @@ Tensor SymmetricMemory::signal_pad(int member, CallSite site) const {
 }
 
 bool is_symmetric(const ProcessGroup& group, const Tensor& tensor) {
-  const auto [first, last] =
-      detail::rank_of(group).kit().symmetric.equal_range(detail::member_of(group)->group()->id);
-  const auto begin = reinterpret_cast<std::uintptr_t>(tensor.data());
-  return begin != 0 && std::any_of(first, last, [&](const auto& known) {
-           const Tensor& data = known.second->own.data;
-           const auto start = reinterpret_cast<std::uintptr_t>(data.data());
-           return data.device() == tensor.device() && start <= begin &&
-                  begin + tensor.bytes() <= start + data.bytes();
-         });
+  return detail::rank_of(group).windows().holds(detail::member_of(group)->group()->id, tensor);
 }
 
 }  // namespace rankwise

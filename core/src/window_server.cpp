@@ -100,8 +100,17 @@ void WindowServer::start_get(const std::shared_ptr<Request>& request) {
       true, finish));
 }
 
+void WindowServer::lend_pad(int member) {
+  if (member == group_->rank) watched_ = true;
+}
+
+void WindowServer::release_kernels() {
+  if (watched_.exchange(false)) copy_with_gpu(own_.pad, Tensor::full(own_.pad.shape(), kReleased));
+}
+
 void WindowServer::leave() {
   if (std::exchange(left_, true)) return;
+  if (transfers_.failure()) release_kernels();  // There may be no line left to notice.
   std::vector<Operation> notes;
   for (int peer = 0; peer < group_->size(); ++peer) {
     if (peer != group_->rank) notes.push_back(send_note({Note::Leave}, peer));
@@ -152,6 +161,7 @@ std::vector<Operation> WindowServer::next_transfers(Line& line) {
       copy_with_gpu(own_.part(line.note.offset, line.note.count), *data);
   } catch (...) {
     note_error(std::current_exception());
+    release_kernels();
     return {};
   }
   line.has_note = true;

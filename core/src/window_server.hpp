@@ -27,6 +27,7 @@ class WindowServer final : public WindowService, public std::enable_shared_from_
   /// Starts one of the four calls.
   void start(const std::shared_ptr<Request>& request);
 
+  void lend_pad(int member) override;
   void leave() override;
   bool has_left(int member) const override;
   /// Finishes when all members have left, or the world has failed.
@@ -52,6 +53,7 @@ class WindowServer final : public WindowService, public std::enable_shared_from_
   std::vector<Operation> next_transfers(Line& line);
   std::vector<Operation> act_on_note(Line& line);
   bool copy_with_gpu(const Tensor& to, const Tensor& from);
+  void release_kernels();
   void part();
   void note_error(const std::exception_ptr& error);
   /// Changes what the wait depends on, and finishes the wait if it can.
@@ -62,6 +64,7 @@ class WindowServer final : public WindowService, public std::enable_shared_from_
   Copy own_;
   std::shared_ptr<const Group> group_;
   CallSite site_;
+  std::atomic<bool> watched_ = false;  // Kernels may spin on its pad.
   bool left_ = false;
   Request parting_;
   std::atomic<int> unparted_;  // The lines that go on, and this member's own last notes.

@@ -60,7 +60,7 @@ bool Faults::Planned::in_effect(Time time) const {
 }
 
 bool Faults::Planned::slows(std::span<const int> parties) const {
-  if (!slowdown() || fault.kind == SlowRank || parties.size() == 1) return false;
+  if (!slowdown() || fault.kind == SlowRank || parties.front() == parties.back()) return false;
   return !fault.peer || std::ranges::find(parties, *fault.peer) != parties.end();
 }
 

@@ -9,7 +9,7 @@ std::vector<int> parties_of(const Meeting& meeting) {
   ranks.reserve(meeting.size());
   for (const Posted& member : meeting) ranks.push_back(member.rank());
   const Operation& first = *meeting.front().call;
-  if (is_one_sided(first.kind) && first.peer != first.group->rank) {
+  if (is_one_sided(first.kind)) {
     ranks.insert(detail::is_outgoing(first.kind) ? ranks.end() : ranks.begin(),
                  first.group->global_rank(first.peer));
   }

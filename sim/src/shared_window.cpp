@@ -28,13 +28,13 @@ class SharedWindow::Service final : public detail::WindowService {
     return detail::Copy{seen_from(own.data, theirs.data), seen_from(own.pad, theirs.pad)};
   }
 
-  // Only the scheduler and a member's own thread touch its lanes, and they take turns.
+  // Only the scheduler and a member's own thread touch its held puts, and they take turns.
   void lend_pad(int member) override {
     Place& place = window_->places_[member];
     place.pad_lent = true;
     if (member != member_) return;
     const StreamScope scope(place.stream);
-    for (auto& [sender, lane] : place.lanes) land(place, lane, lane.puts);
+    place.held.land_all(detail::flat(place.copy.data));
   }
 
  private:
@@ -75,61 +75,28 @@ void SharedWindow::arrive(const Operation& call) {
   const StreamScope scope(place.stream);
   if (call.kind == CallKind::Signal) {
     place.copy.add_signal(sender, call.slot);
-    const auto lane = place.lanes.find(sender);
-    if (lane == place.lanes.end() || lane->second.held.empty()) return;
-    lane->second.fences[{call.slot, place.copy.signals(sender, call.slot)}] = lane->second.puts;
-  } else {
-    Lane& lane = place.lanes[sender];
-    call.kind == CallKind::Put ? put(place, lane, call) : get(place, lane, call);
+    if (!place.held.any_from(sender)) return;
+    place.fences[{sender, call.slot, place.copy.signals(sender, call.slot)}] = place.held.mark();
+    return;
   }
-}
-
-void SharedWindow::put(Place& place, Lane& lane, const Operation& call) {
-  lane.held.push_back({call.offset, detail::flat(call.in).clone()});
-  ++lane.puts;
-  place.pad_lent ? land(place, lane, lane.puts) : poison(place.copy.part(call), place.flavor);
-}
-
-// A member sees its own puts, which still do not land for that.
-void SharedWindow::get(const Place& place, const Lane& lane, const Operation& call) {
-  const Tensor out = detail::flat(call.out);
-  out.copy_from(place.copy.part(call));
-  for (const auto& [offset, data] : lane.held) {
-    const std::int64_t begin = std::max(offset, call.offset);
-    const std::int64_t end = std::min(offset + data.numel(), call.offset + out.numel());
-    if (begin >= end) continue;
-    out.slice(begin - call.offset, end - call.offset)
-        .copy_from(data.slice(begin - offset, end - offset));
+  if (call.kind == CallKind::Put) {
+    place.held.hold(sender, call.offset, detail::flat(call.in));
+    if (!place.pad_lent) return poison(place.copy.part(call), place.flavor);
   }
+  place.held.land(sender, place.held.mark(), detail::flat(place.copy.data));
+  if (call.kind == CallKind::Get) detail::flat(call.out).copy_from(place.copy.part(call));
 }
 
 bool SharedWindow::try_wait(const Operation& wait) {
   Place& place = places_[wait.group->rank];
   const StreamScope scope(place.stream);
   if (place.copy.signals(wait.peer, wait.slot) < wait.number) return false;
-  const auto found = place.lanes.find(wait.peer);
-  if (found == place.lanes.end()) return true;
-  Lane& lane = found->second;
-  const auto fence = lane.fences.extract({wait.slot, wait.number});
-  if (place.pad_lent || fence) land(place, lane, place.pad_lent ? lane.puts : fence.mapped());
+  const auto fence = place.fences.extract({wait.peer, wait.slot, wait.number});
+  if (place.pad_lent || fence) {
+    place.held.land(wait.peer, place.pad_lent ? place.held.mark() : fence.mapped(),
+                    detail::flat(place.copy.data));
+  }
   return true;
-}
-
-// Up to the lane's put number `puts`. A later one may already have overwritten these.
-void SharedWindow::land(const Place& place, Lane& lane, std::uint64_t puts) {
-  std::int64_t begin = place.copy.data.numel();
-  std::int64_t end = 0;
-  for (; lane.puts - lane.held.size() < puts; lane.held.pop_front()) {
-    const auto& [offset, data] = lane.held.front();
-    place.copy.part(offset, data.numel()).copy_from(data);
-    begin = std::min(begin, offset);
-    end = std::max(end, offset + data.numel());
-  }
-  for (const auto& [offset, data] : lane.held) {
-    if (offset < end && begin < offset + data.numel())
-      poison(place.copy.part(offset, data.numel()), place.flavor);
-  }
-  if (lane.held.empty()) lane.fences.clear();
 }
 
 SharedWindow::Signaller SharedWindow::signaller(const Operation& wait) const {

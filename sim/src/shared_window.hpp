@@ -5,8 +5,9 @@
 #include <deque>
 #include <map>
 #include <memory>
-#include <utility>
+#include <tuple>
 
+#include "held_puts.hpp"
 #include "meeting.hpp"
 #include "rankwise/detail/window.hpp"
 
@@ -14,9 +15,9 @@ namespace rankwise::sim {
 
 /// All members' copies of one symmetric allocation.
 ///
-/// A put is held back until the wait for a later signal, and its place holds poison meanwhile: it
-/// might have landed at any moment in between. Only where kernels have the target's pad, and so
-/// need no wait, does it land at once.
+/// A put is held back until the wait for a later signal, or its sender's next get, and its place
+/// holds poison meanwhile: it might have landed at any moment in between. Only where kernels have
+/// the target's pad, and so need no wait, does it land at once.
 ///
 /// The scheduler calls all functions, except that lend_pad() comes from a running rank.
 class SharedWindow {
@@ -37,28 +38,16 @@ class SharedWindow {
  private:
   class Service;
 
-  struct HeldPut {
-    std::int64_t offset;
-    Tensor data;
-  };
-  /// From one sender to one member.
-  struct Lane {
-    std::deque<HeldPut> held;
-    std::uint64_t puts = 0;  ///< Those that have landed, too.
-    /// For each signal behind held puts, by its slot and count: how many puts came before it.
-    std::map<std::pair<int, std::uint64_t>, std::uint64_t> fences;
-  };
   struct Place {
     detail::Copy copy;
     Stream stream;
     std::uint64_t flavor;
-    std::map<int, Lane> lanes;
+    HeldPuts held;
+    /// For each signal behind held puts, by its sender, slot and count: the mark of those puts.
+    std::map<std::tuple<int, int, std::uint64_t>, std::uint64_t> fences;
     std::atomic<bool> pad_lent = false;
   };
 
-  static void put(Place& place, Lane& lane, const Operation& call);
-  static void get(const Place& place, const Lane& lane, const Operation& call);
-  static void land(const Place& place, Lane& lane, std::uint64_t puts);
   bool link_gpus() const;
 
   std::deque<Place> places_;

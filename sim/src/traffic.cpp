@@ -22,15 +22,15 @@ double whole_bytes(const Meeting& meeting) {
   return static_cast<double>(largest) * static_cast<double>(meeting.size());
 }
 
-CallKind costed_as(CallKind kind, std::size_t parties) {
-  if (is_one_sided(kind)) return parties == 1 ? CallKind::Barrier : CallKind::Send;
+CallKind costed_as(CallKind kind) {
+  if (is_one_sided(kind)) return CallKind::Send;
   return kind == CallKind::Allocate ? CallKind::Split : kind;
 }
 
 Pattern pattern_of(const Meeting& meeting, const Cluster& cluster) {
   const Operation& first = *meeting.front().call;
   const std::vector<int> members = parties_of(meeting);
-  Call call{costed_as(first.kind, members.size()), members, whole_bytes(meeting),
+  Call call{costed_as(first.kind), members, whole_bytes(meeting),
             first.is_transfer() ? 0 : first.peer};
   if (detail::compares_pairs(first)) {
     call.piece = [&](int from, int to) {

@@ -82,7 +82,7 @@ says ' mine' 2
 echo '{"mesh": {"dp": -1, "tp": 2}}' >mesh.json
 exits 0 "$rankwise" check mesh.json
 says '"dp": -1'
-RANK=0 WORLD_SIZE=3 exits 1 "$rankwise" check mesh.json
+RANKWISE_WORLD_SIZE=3 exits 1 "$rankwise" check mesh.json
 says 'a multiple of 2 ranks, and there are 3'
 
 # Prefixed lines stay whole, and on their own stream.

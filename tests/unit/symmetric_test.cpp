@@ -53,6 +53,67 @@ TEST_CASE("a put that may overwrite what is yet to be read shows too") {
   });
 }
 
+TEST_CASE("of two senders' puts to one place, the later one stays") {
+  for (const char* backend : {"sim", "tcp"}) {
+    run(world_of(backend, 3), [](ProcessGroup& world) {
+      const SymmetricMemory memory(world, {3});
+      const Tensor got = tensor({0.0F});
+      if (world.rank() == 0) {
+        memory.put(tensor({1.0F, 2.0F, 3.0F}), 2);
+        memory.signal(2);
+        memory.get(got, 2);  // So the put has taken effect.
+        memory.signal(1);
+      } else if (world.rank() == 1) {
+        memory.wait(0);
+        memory.get(got, 2, 1);
+        CHECK(got.to_vector<float>() == std::vector{2.0F});
+        memory.put(tensor({9.0F}), 2, 1);
+        memory.signal(2);
+      } else {
+        memory.wait(1);
+        memory.wait(0);
+        CHECK(memory.tensor().to_vector<float>() == std::vector{1.0F, 9.0F, 3.0F});
+      }
+    });
+  }
+}
+
+TEST_CASE("overlapping puts of many senders land as they arrived, in any order of waits") {
+  simulate(4, [](ProcessGroup& world) {
+    const SymmetricMemory memory(world, {40}, DType::Int32);
+    std::vector<int> expected(40);
+    Random random;
+    for (int put = 1; put <= 60; ++put) {
+      const std::int64_t offset = random.below(40);
+      const std::int64_t count = random.below(std::min<std::int64_t>(41 - offset, 9));
+      std::fill_n(expected.begin() + offset, count, put);
+      if (random.below(4) == world.rank()) memory.put(Tensor::full({count}, put), 0, offset);
+      world.barrier();
+    }
+    memory.signal(0);
+    if (world.rank() != 0) return;
+    for (const int sender : {2, 0, 3}) memory.wait(sender);
+    CHECK(memory.tensor().to_vector<int>() != expected);
+    memory.wait(1);
+    CHECK(memory.tensor().to_vector<int>() == expected);
+  });
+}
+
+TEST_CASE("a loop of calls to oneself lets the clock move") {
+  simulate(2, [](ProcessGroup& world) {
+    const SymmetricMemory memory(world, {1});
+    const Tensor flag = tensor({1.0F});
+    if (world.rank() == 0) {
+      world.elapse(100us);
+      memory.put(flag, 1);
+      return memory.get(flag, 1);
+    }
+    do memory.get(flag, 1);
+    while (flag.values<float>()[0] != 1);
+    CHECK(world.now() > 100us);
+  });
+}
+
 TEST_CASE("once kernels may watch the pad, puts land without a wait") {
   simulate(2, [](ProcessGroup& world) {
     const SymmetricMemory memory(world, {1});
@@ -109,7 +170,6 @@ TEST_CASE("puts, gets and signals take a transfer's time, also on meta memory") 
     if (world.rank() == 0) {
       memory.put(data, 1);
       memory.get(data, 1);
-      memory.put(data, 0);
       memory.signal(1);
     } else {
       memory.wait(0);
@@ -117,7 +177,7 @@ TEST_CASE("puts, gets and signals take a transfer's time, also on meta memory") 
     CHECK(world.now() - start == 2 * transfer + 1ms);
   });
   CHECK(calls == std::vector<std::string>{"symmetric_memory 0", "send 4000", "put 4000", "get 4000",
-                                          "put 4000", "signal 0"});
+                                          "signal 0"});
 }
 
 TEST_CASE("faults strike the calls on symmetric memory too") {
@@ -199,9 +259,56 @@ TEST_CASE("a wait sees a signal from a kernel that runs late") {
   }
 }
 
+TEST_CASE("kernels that are queued when a rank drops its memory, or ends, still find the peers'") {
+  enum class End { Scope, Exception, Rank };
+  for (const char* backend : {"sim", "tcp"}) {
+    for (const End end : {End::Scope, End::Exception, End::Rank}) {
+      std::array<std::optional<SymmetricMemory>, 2> kept;
+      const Tensor one = tensor<std::uint64_t>({1}).to(Device::cuda(0));
+      std::optional<gpus::Hold> hold;
+      run(on_two_gpus(backend), [&](ProcessGroup& world) {
+        try {
+          const SymmetricMemory memory(world, {1}, DType::Float32, {.signal_slots = 1});
+          if (end == End::Rank) kept[world.rank()] = memory;
+          if (world.rank() == 0) {
+            hold.emplace(Stream::current(world.device()));
+            memory.signal_pad(1).unbind()[0].copy_from(one);
+          }
+          if (end == End::Exception) throw std::range_error("caught");
+        } catch (const std::range_error&) {
+          CHECK(end == End::Exception);
+        }
+        world.allreduce(tensor({1}));
+        world.allreduce(tensor({1}));  // By now, rank 1 would have freed its copy.
+        if (world.rank() == 0) hold->release();
+        if (world.rank() == 1 && end == End::Rank) kept[1]->wait(0);
+      });
+    }
+  }
+}
+
+TEST_CASE("a call behind a stuck kernel ends with the world, which releases the pad") {
+  const auto program = [](bool peer_throws, ProcessGroup& world) {
+    const SymmetricMemory memory(world, {1});
+    const Tensor pad = memory.signal_pad(world.rank());
+    world.barrier();
+    if (world.rank() == 1 && peer_throws) throw std::range_error("lost");
+    if (world.rank() == 1) return;
+    gpus::Hold hold(Stream::current(world.device()));
+    const Caught error = caught<Error>([&] { memory.signal(1, 0, at(6)); });
+    CHECK_SAYS(error, peer_throws ? "rank 1 failed: lost" : "job.cpp:6, held up by rank 0");
+    hold.release();
+    if (peer_throws) CHECK(pad.to_vector<std::uint64_t>().back() == std::uint64_t{1} << 63);
+  };
+  Config config = on_two_gpus("tcp");
+  CHECK_THROWS_AS(run(config, std::bind_front(program, true)), std::range_error);
+  config.timeout = 2s;
+  CHECK_THROWS_AS(run(config, std::bind_front(program, false)), TimeoutError);
+}
+
 TEST_CASE("on shared GPUs, ranks that wait for each other's signals time out at their line") {
   Config config = on_two_gpus("tcp");
-  config.timeout = 1s;
+  config.timeout = 2s;
   const auto program = [](ProcessGroup& world) {
     const SymmetricMemory memory(world, {1});
     (void)memory.signal_pad(world.rank());

@@ -64,7 +64,8 @@ class SymmetricMemory {
   /// on GPUs of one host that all have peer access. All members get the same answer. If not, the
   /// next two throw a UsageError.
   bool shared() const;
-  /// A member's copy, as a tensor on this member's device. It is valid while this handle is.
+  /// A member's copy, as a tensor on this member's device. It is valid while this handle lives and
+  /// the world runs.
   Tensor peer(int member, CallSite site = Here::current()) const;
   /// Likewise its signal pad: uint64 [size, signal_slots], whose element [m][s] counts the signals
   /// of member m in slot s. A kernel of member m may add 1 in place of signal(), after a fence; and

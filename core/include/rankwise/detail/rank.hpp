@@ -15,13 +15,12 @@
 #include "rankwise/detail/own_streams.hpp"
 #include "rankwise/detail/process_identity.hpp"
 #include "rankwise/detail/tracer.hpp"
+#include "rankwise/detail/window_keeper.hpp"
 #include "rankwise/primitive.hpp"
 #include "rankwise/process_group.hpp"
 #include "rankwise/random.hpp"
 
 namespace rankwise::detail {
-
-class WindowService;
 
 /// The state behind a CommHandle.
 struct Pending {
@@ -40,7 +39,6 @@ struct Kit {
   std::vector<Mesh::Axis> mesh;
   Random random = first;
   int seed_scopes = 0;
-  std::multimap<std::uint64_t, const Window*> symmetric;  ///< The live ones, by their group's id.
 };
 
 /// One rank's life in a world, shared by its groups and handles. It owns the backend, and keeps the
@@ -62,10 +60,9 @@ class Rank : public std::enable_shared_from_this<Rank> {
   /// until that returns true. It is traced, times out and ends the world like any other.
   using Step = std::function<bool(const Operation&)>;
   void perform(std::vector<Operation> operations, const Step& step);
-  /// Takes a window that the program has dropped. The next function leaves those, and frees the
-  /// ones that the other members have left too; so does the next call on a tensor.
-  void retire(std::shared_ptr<WindowService> service) { retired_.push_back(std::move(service)); }
-  void release_retired();
+  WindowKeeper& windows() { return windows_; }
+  /// See WindowKeeper::tidy(). Every call on a tensor does it too.
+  void tidy_windows();
 
   /// These leave the outcome in `pending`.
   void wait(Pending& pending);
@@ -120,8 +117,10 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
  private:
   void release_handed_over();
-  std::exception_ptr repeat(const Request& request, const Step& step,
-                            std::chrono::nanoseconds start) const;
+  /// Tries until it succeeds, and throws if the world fails first. False after the timeout.
+  bool keep_trying(const std::function<bool()>& attempt) const;
+  std::exception_ptr outcome_of(const Request& request, const Step& step) const;
+  void leave_windows();
   /// Ends the world if the program's callback has thrown.
   void heed_tracer();
   Pending submit(std::vector<Operation> operations, bool blocking);
@@ -143,7 +142,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   std::optional<ProcessIdentity> process_identity_;
   Kit kit_;
   std::map<std::string, ProcessGroup, std::less<>> named_;  // They hold this Rank, until close().
-  std::vector<std::shared_ptr<WindowService>> retired_;
+  WindowKeeper windows_;
   OwnStreams entry_streams_;
   OwnStreams exit_streams_;
   std::uint64_t unused_group_id_ = 1;

@@ -6,10 +6,14 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "rankwise/primitive.hpp"
 
 namespace rankwise::detail {
+
+/// What a failed world writes into every count of a pad, to end the kernels that spin on it.
+constexpr std::uint64_t kReleased = std::uint64_t{1} << 63;
 
 /// One member's memory.
 struct Copy {
@@ -45,6 +49,8 @@ class WindowService {
 
 struct Window {
   Copy own;
+  /// Every member's, where real GPUs reach each other.
+  std::vector<Copy> mapped;
   /// All else that the members must agree on, as text.
   std::string terms;
   /// The backend sets it before the wait for the Allocate returns.
