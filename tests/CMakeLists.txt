@@ -37,11 +37,7 @@ function(rankwise_test_program target)
   rankwise_executable(${target} ${ARGN})
   target_link_libraries(${target} PRIVATE test_support)
   # Tests are long to compile and quick to run.
-  target_compile_options(${target} PRIVATE -O0
-    "$<$<CXX_COMPILER_ID:GNU>:-Wno-tsan;-Wno-subobject-linkage>")
-  if(NOT CMAKE_UNITY_BUILD)
-    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 6)
-  endif()
+  target_compile_options(${target} PRIVATE -O0 $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 endfunction()
 
 # One suite for every backend.

@@ -16,7 +16,7 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <rankwise/rankwise.hpp>
+#include <rankwise/stream.hpp>
 #include <string>
 
 namespace rankwise::test::gpus {
