@@ -42,7 +42,9 @@ if(RANKWISE_BUILD_EXAMPLES)
 endif()
 if(RANKWISE_BUILD_TESTS)
   enable_testing()
-  add_subdirectory(bench)
+  if(NOT CMAKE_BUILD_TYPE STREQUAL "Debug")  # Their figures would mean nothing.
+    add_subdirectory(bench)
+  endif()
   add_subdirectory(tests)
 endif()
 

@@ -22,31 +22,46 @@ bool reads_as(const Tensor& got, const Tensor& expected) {
   return same_bits(got.to(Device::cpu()), expected);
 }
 
+void put_to_all(const SymmetricMemory& memory, int round, Device device) {
+  const ProcessGroup& group = memory.group();
+  const std::int64_t count = memory.tensor().shape()[1];
+  for (int peer = 0; peer < group.size(); ++peer) memory.signal(peer, 1);  // It has read its copy.
+  const Tensor row = row_from(group.rank(), round, count).to(device);
+  for (int peer = 0; peer < group.size(); ++peer) {
+    memory.wait(peer, 1);
+    memory.put(row, peer, group.rank() * count);
+    memory.put(row.slice(0, 0), peer, group.size() * count);
+    memory.signal(peer);
+  }
+  for (int peer = 0; peer < group.size(); ++peer) {
+    memory.wait(peer);
+    CHECK(reads_as(memory.tensor().unbind()[peer], row_from(peer, round, count)));
+  }
+}
+
 TEST_CASE("what was put is there after the wait for a later signal") {
   for (const int size : kWorldSizes) {
     in_every_place(size, [&](ProcessGroup& world, const SymmetricOptions& options) {
-      const ProcessGroup group = world.split(0, -world.rank()).value();
-      const std::int64_t count = size == 2 ? 1'200'000 : 7;  // Past what TCP sends unasked.
-      const SymmetricMemory memory(group, {size, count}, DType::Int32, options);
+      const SymmetricMemory memory(world.split(0, -world.rank()).value(), {size, 7}, DType::Int32,
+                                   options);
       CHECK(memory.tensor().device() == options.device.value_or(world.device()));
-      CHECK(reads_as(memory.tensor(), Tensor::zeros({size, count}, DType::Int32)));
-      for (int round = 0; round < (size == 2 ? 1 : 2); ++round) {
-        for (int peer = 0; peer < size; ++peer) memory.signal(peer, 1);  // It has read its copy.
-        const Tensor row =
-            row_from(group.rank(), round, count).to(round == 0 ? world.device() : Device::cpu());
-        for (int peer = 0; peer < size; ++peer) {
-          memory.wait(peer, 1);
-          memory.put(row, peer, group.rank() * count);
-          memory.put(row.slice(0, 0), peer, size * count);
-          memory.signal(peer);
-        }
-        for (int peer = 0; peer < size; ++peer) {
-          memory.wait(peer);
-          CHECK(reads_as(memory.tensor().unbind()[peer], row_from(peer, round, count)));
-        }
-      }
+      CHECK(reads_as(memory.tensor(), Tensor::zeros({size, 7}, DType::Int32)));
+      put_to_all(memory, 0, world.device());
+      put_to_all(memory, 1, Device::cpu());
     });
   }
+}
+
+TEST_CASE("puts and gets that cross may be larger than what TCP sends unasked") {
+  run(world_of(2), [](ProcessGroup& world) {
+    constexpr std::int64_t kCount = 1'200'000;
+    const SymmetricMemory memory(world, {kCount}, DType::Int32, {.allow_sharing = false});
+    const Tensor own = Tensor::full({kCount}, world.rank() + 1);
+    const Tensor back = Tensor::zeros({kCount}, DType::Int32);
+    memory.put(own, 1 - world.rank());
+    memory.get(back, 1 - world.rank());
+    CHECK(same_bits(back, own));
+  });
 }
 
 TEST_CASE("a get needs no help from its peer, which may be in another call or have finished") {

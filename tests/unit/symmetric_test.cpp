@@ -259,31 +259,35 @@ TEST_CASE("a wait sees a signal from a kernel that runs late") {
   }
 }
 
-TEST_CASE("kernels that are queued when a rank drops its memory, or ends, still find the peers'") {
-  enum class End { Scope, Exception, Rank };
-  for (const char* backend : {"sim", "tcp"}) {
-    for (const End end : {End::Scope, End::Exception, End::Rank}) {
-      std::array<std::optional<SymmetricMemory>, 2> kept;
-      const Tensor one = tensor<std::uint64_t>({1}).to(Device::cuda(0));
-      std::optional<gpus::Hold> hold;
-      run(on_two_gpus(backend), [&](ProcessGroup& world) {
-        try {
-          const SymmetricMemory memory(world, {1}, DType::Float32, {.signal_slots = 1});
-          if (end == End::Rank) kept[world.rank()] = memory;
-          if (world.rank() == 0) {
-            hold.emplace(Stream::current(world.device()));
-            memory.signal_pad(1).unbind()[0].copy_from(one);
-          }
-          if (end == End::Exception) throw std::range_error("caught");
-        } catch (const std::range_error&) {
-          CHECK(end == End::Exception);
-        }
-        world.allreduce(tensor({1}));
-        world.allreduce(tensor({1}));  // By now, rank 1 would have freed its copy.
-        if (world.rank() == 0) hold->release();
-        if (world.rank() == 1 && end == End::Rank) kept[1]->wait(0);
-      });
+enum class End { Scope, Exception, Rank };
+
+void leave_with_work_queued(const char* backend, End end) {
+  std::array<std::optional<SymmetricMemory>, 2> kept;
+  const Tensor one = tensor<std::uint64_t>({1}).to(Device::cuda(0));
+  std::optional<gpus::Hold> hold;
+  run(on_two_gpus(backend), [&](ProcessGroup& world) {
+    try {
+      const SymmetricMemory memory(world, {1}, DType::Float32, {.signal_slots = 1});
+      if (end == End::Rank) kept[world.rank()] = memory;
+      if (world.rank() == 0) {
+        hold.emplace(Stream::current(world.device()));
+        memory.signal_pad(1).unbind()[0].copy_from(one);
+      }
+      if (end == End::Exception) throw std::range_error("caught");
+    } catch (const std::range_error&) {
+      CHECK(end == End::Exception);
     }
+    world.allreduce(tensor({1}));
+    world.allreduce(tensor({1}));  // By now, rank 1 would have freed its copy.
+    if (world.rank() == 0) hold->release();
+    if (world.rank() == 1 && end == End::Rank) kept[1]->wait(0);
+  });
+}
+
+TEST_CASE("kernels that are queued when a rank drops its memory, or ends, still find the peers'") {
+  for (const char* backend : {"sim", "tcp"}) {
+    for (const End end : {End::Scope, End::Exception, End::Rank})
+      leave_with_work_queued(backend, end);
   }
 }
 
