@@ -1,4 +1,5 @@
 rankwise_executable(bench_fold fold.cpp)
+rankwise_executable(bench_helpers helpers.cpp)
 rankwise_executable(bench_nccl nccl.cpp)
 target_link_libraries(bench_nccl PRIVATE rankwise::nccl)
 rankwise_executable(bench_scratch scratch.cpp)
