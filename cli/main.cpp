@@ -9,6 +9,7 @@
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/launcher.hpp"
 #include "rankwise/errors.hpp"
+#include "rankwise/train/checkpoints.hpp"
 #include "report.hpp"
 #include "text.hpp"
 
@@ -95,6 +96,13 @@ int dispatch(int argc, char** argv) {
   report->add_option("TRACE", file, "The file that the config's \"trace\" named")->required();
   report->add_option("--svg", svg, "Draw the ranks' timeline to this file");
 
+  std::string output;
+  rankwise::train::ExportOptions exporting;
+  CLI::App* join = app.add_subcommand("export", "Join a checkpoint into one safetensors file");
+  join->add_option("CHECKPOINT", file, "Its folder, or a run's folder for the latest")->required();
+  join->add_option("FILE,-o,--output", output, "The file to write")->required();
+  join->add_flag("--weights-only", exporting.weights_only, "Leave out all but the parameters");
+
   // What follows "--" is the program's, and must reach it untouched by CLI11's syntax for lists.
   char** const end = argv + argc;
   char** const dashes = argc > 1 && argv[1] == std::string_view("run")
@@ -106,6 +114,10 @@ int dispatch(int argc, char** argv) {
   if (*timing) rankwise::cli::run_bench(bench);
   if (*calibrate) rankwise::cli::calibrate(calibration);
   if (*report) rankwise::cli::report(file, svg);
+  if (*join) {
+    const std::int64_t step = rankwise::train::export_checkpoint(file, output, exporting);
+    rankwise::cli::print(fmt::format("wrote step {} to {}\n", step, output));
+  }
   if (!*run) return 0;
   if (!job.command.empty() || end - dashes < 2) {
     throw std::runtime_error("name the program after \"--\": rankwise run -n 4 -- PROGRAM ARGS...");

@@ -1,12 +1,24 @@
 find_package(Eigen3 REQUIRED NO_MODULE)
 find_package(ZLIB REQUIRED)
 
-rankwise_executable(train_fashion
-  train_fashion/dataset.cpp train_fashion/main.cpp train_fashion/mlp.cpp train_fashion/report.cpp)
-target_link_libraries(train_fashion PRIVATE CLI11::CLI11 Eigen3::Eigen OpenSSL::Crypto ZLIB::ZLIB)
-# Unoptimised Eigen is over 50 times slower, so the example is optimised in a debug build too.
-target_compile_options(train_fashion PRIVATE $<$<CONFIG:Debug>:-O2>)
+add_library(example_support STATIC
+  support/dataset.cpp support/dense.cpp support/flags.cpp support/report.cpp)
+rankwise_compile_options(example_support)
+target_include_directories(example_support PUBLIC support)
+target_link_libraries(example_support
+  PUBLIC rankwise::rankwise PRIVATE CLI11::CLI11 Eigen3::Eigen fmt::fmt OpenSSL::Crypto ZLIB::ZLIB)
+# Unoptimised Eigen is over 50 times slower, so it is optimised in a debug build too.
+set_source_files_properties(support/dense.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Debug>:-O2>)
+set_source_files_properties(support/flags.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
+rankwise_executable(plan_llm plan_llm/estimate.cpp plan_llm/main.cpp)
+rankwise_executable(train_fashion train_fashion/main.cpp train_fashion/mlp.cpp)
+rankwise_executable(train_mesh train_mesh.cpp)
+foreach(example plan_llm train_fashion train_mesh)
+  target_link_libraries(${example} PRIVATE example_support)
+endforeach()
+
+rankwise_executable(context_parallel context_parallel.cpp)
 rankwise_executable(one_shot_allreduce one_shot_allreduce.cpp)
 rankwise_executable(overlap overlap.cpp)
 rankwise_executable(state_vector state_vector.cpp)

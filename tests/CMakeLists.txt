@@ -133,7 +133,7 @@ rankwise_test(nccl.no_gpu ${programs}/no_gpu_test.sh $<TARGET_FILE:rank_program>
 if(RANKWISE_BUILD_EXAMPLES AND TARGET bench_nccl)
   rankwise_on_double(bench_nccl)
   rankwise_on_double(conformance_tests test_support)
-  rankwise_on_double(train_fashion OpenSSL::Crypto ZLIB::ZLIB)
+  rankwise_on_double(train_fashion example_support)
   rankwise_test(nccl.rehearsal HEAVY ${programs}/nccl_test.sh ${PROJECT_SOURCE_DIR} ${bin} rehearsal)
 endif()
 if(RANKWISE_BUILD_EXAMPLES)

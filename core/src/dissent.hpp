@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "helper_call.hpp"
+#include "rankwise/detail/helper_call.hpp"
 
 namespace rankwise::detail {
 
@@ -38,9 +38,6 @@ std::vector<bool> agree_on(const HelperCall& call, const std::vector<std::uint64
 /// a difference.
 void report_dissent(const HelperCall& call, const Dissent& dissent);
 
-/// Collective: the same, where each member's `text` describes all that must be equal.
-void require_same_text(const HelperCall& call, const std::string& text, std::string subject,
-                       std::string_view hint);
 std::vector<Finding> compare_texts(const HelperCall& call, const std::string& own, int leader);
 
 }  // namespace rankwise::detail

@@ -8,8 +8,8 @@
 #include <set>
 
 #include "call_table.hpp"
-#include "helper_call.hpp"
 #include "member.hpp"
+#include "rankwise/detail/helper_call.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise {

@@ -1,4 +1,4 @@
-#include "helper_call.hpp"
+#include "rankwise/detail/helper_call.hpp"
 
 #include <fmt/format.h>
 
@@ -25,6 +25,8 @@ void require_object_size(const HelperCall& call, int member, std::int64_t bytes)
 }
 
 }  // namespace
+
+std::string HelperCall::place() const { return site_text(site); }
 
 void HelperCall::refuse(std::string_view reason) const {
   calls::refuse(name, member_of(group)->at(site), reason);
@@ -75,12 +77,24 @@ void HelperCall::throw_together(const std::function<MismatchError()>& make) cons
   const MismatchError own = group.rank() == 0 ? make() : MismatchError("");
   const std::string text = broadcast(own.what(), 0);
   const std::vector<int> blamed = unpack<int>(broadcast(pack(std::span(own.ranks())), 0));
+  wait_for_all_to_know();
+  throw MismatchError(text, blamed);
+}
+
+void HelperCall::wait_for_all_to_know() const {
   try {
-    group.barrier(
-        site);  // The first member to throw may end the world, but not before all know why.
+    group.barrier(site);
   } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): that member has thrown already.
   }
-  throw MismatchError(text, blamed);
+}
+
+void HelperCall::report_sync(TraceEvent event) const {
+  event.kind = TraceEvent::Kind::GradientSync;
+  event.group = group.name();
+  event.group_size = group.size();
+  event.file = site.file();
+  event.line = site.line();
+  rank_of(group).end_sync(std::move(event));
 }
 
 }  // namespace rankwise::detail

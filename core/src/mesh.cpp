@@ -66,7 +66,8 @@ Mesh Mesh::from_config(const ProcessGroup& group, CallSite site) {
   return {group, axes, std::move(site)};
 }
 
-Mesh::Mesh(const ProcessGroup& group, Axes axes, CallSite site) : axes_(std::move(axes)) {
+Mesh::Mesh(const ProcessGroup& group, Axes axes, CallSite site)
+    : all_(group), axes_(std::move(axes)) {
   const detail::HelperCall call("Mesh", group, std::move(site));
   if (const auto flaw = detail::flaw_of(axes_, group.size()))
     call.refuse(fmt::format("the axes are {}, but {}", detail::axes_text(axes_), *flaw));
@@ -95,6 +96,22 @@ ProcessGroup Mesh::operator[](const Name& axis) const {
             fmt::format("{} has no axis {}", detail::axes_text(axes_), detail::quote(axis.text)));
   }
   return groups_[found - axes_.begin()];
+}
+
+ProcessGroup Mesh::join(const std::vector<std::string>& axes, CallSite site) const {
+  for (const std::string& axis : axes) (*this)[{axis, site}];
+  int first = 0;  // The member whose coordinates along them are 0.
+  std::vector<std::string_view> names;
+  for (std::size_t i = 0; i < axes_.size(); ++i) {
+    const bool joined = std::ranges::find(axes, axes_[i].name) != axes.end();
+    first = first * axes_[i].size + (joined ? 0 : groups_[i].rank());
+    if (joined) names.emplace_back(axes_[i].name);
+  }
+  const std::string name = fmt::format("{}", fmt::join(names, "+"));
+  const detail::HelperCall call("Mesh::join", all_, std::move(site));
+  detail::require_same_text(call, detail::quote(name), "the axes to join",
+                            "all members must name the same axes");
+  return all_.split(first, 0, name, call.site).value();
 }
 
 }  // namespace rankwise

@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "helper_call.hpp"
+#include "rankwise/detail/helper_call.hpp"
 
 namespace rankwise::detail {
 

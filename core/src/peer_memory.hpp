@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "helper_call.hpp"
+#include "rankwise/detail/helper_call.hpp"
 
 namespace rankwise::detail {
 

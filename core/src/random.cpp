@@ -6,8 +6,8 @@
 #include <numbers>
 #include <utility>
 
-#include "helper_call.hpp"
 #include "member.hpp"
+#include "rankwise/detail/helper_call.hpp"
 #include "rankwise/detail/mix.hpp"
 
 namespace rankwise {

@@ -192,6 +192,12 @@ void Rank::end_span(std::string name, std::chrono::nanoseconds start) {
   heed_tracer();
 }
 
+void Rank::end_sync(TraceEvent event) {
+  if (!tracer_) return;
+  tracer_->synced(std::move(event));
+  heed_tracer();
+}
+
 void Rank::heed_tracer() {
   try {
     if (const std::exception_ptr error = tracer_->take_error()) std::rethrow_exception(error);

@@ -5,8 +5,8 @@
 #include <bit>
 #include <cmath>
 
-#include "helper_call.hpp"
 #include "member.hpp"
+#include "rankwise/detail/helper_call.hpp"
 #include "rankwise/detail/squares.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 

@@ -66,6 +66,7 @@ std::string rank_name_json(int rank) {
 }
 
 std::string row_name_json(int rank, int row) {
+  if (row == kSyncRow) return metadata("thread_name", rank, row, R"("name":"gradient syncs")");
   return metadata("thread_name", rank, row,
                   row == 0 ? R"("name":"program")" : fmt::format(R"("name":"calls {}")", row));
 }
@@ -104,6 +105,13 @@ std::string program_json(const TraceEvent& event, std::uint64_t request) {
   }
   return slice(event.kind == TraceEvent::Kind::Span ? "span" : "compute", event.name, event.rank, 0,
                event.time, event.duration);
+}
+
+std::string sync_json(const TraceEvent& event) {
+  return slice("sync", event.name, event.rank, kSyncRow, event.time, event.duration,
+               fmt::format(R"("step":{},"group":{},"ranks":{},"bytes":{},"algorithm":{})",
+                           event.step, json_text(event.group), event.group_size, event.bytes,
+                           json_text(event.algorithm)));
 }
 
 std::string rank_json(const TraceEvent& life, std::int64_t dropped, std::string_view failure) {

@@ -12,6 +12,9 @@
 
 namespace rankwise::detail {
 
+/// Below all rows of calls.
+constexpr int kSyncRow = 1'000'000;
+
 std::string json_text(std::string_view text);
 
 /// What the list of events opens with.
@@ -23,6 +26,7 @@ std::string row_name_json(int rank, int row);
 std::string call_json(const TraceEvent& event, const Operation& call, std::uint64_t request,
                       int row);
 std::string program_json(const TraceEvent& event, std::uint64_t request);
+std::string sync_json(const TraceEvent& event);
 
 /// The rank's life, how many of its events had no room, and the world's failure if any.
 std::string rank_json(const TraceEvent& life, std::int64_t dropped, std::string_view failure);

@@ -141,6 +141,16 @@ void Tracer::took(TraceEvent::Kind kind, std::string name, Time from, Time to,
   if (writes()) write(program_json(event, request));
 }
 
+void Tracer::synced(TraceEvent event) {
+  event.rank = rank_;
+  event.world_size = listeners_->world_size;
+  tell(event);
+  event.time += offset_;
+  if (!writes()) return;
+  write((std::exchange(named_sync_row_, true) ? "" : row_name_json(rank_, kSyncRow)) +
+        sync_json(event));
+}
+
 void Tracer::close(Time now, const std::exception_ptr& cause) {
   Listeners& all = *listeners_;
   if (!all.file) return;

@@ -1,12 +1,14 @@
 // Trains a small network on Fashion-MNIST with data parallelism. The weights come out the same, bit
-// for bit, on every backend and for every number of ranks.
+// for bit, on every backend, for every number of ranks and with either strategy; and so too if the
+// run is killed, and resumed with any other of these.
 
-#include <CLI/CLI.hpp>
-#include <cstdio>
+#include <fmt/format.h>
+
 #include <rankwise/rankwise.hpp>
 #include <rankwise/train.hpp>
 
 #include "dataset.hpp"
+#include "flags.hpp"
 #include "mlp.hpp"
 #include "report.hpp"
 
@@ -18,72 +20,140 @@ constexpr int kMicroBatches = 8;
 constexpr int kBatchSize = 256;
 constexpr double kLearningRate = 0.1;
 
-struct Schedule {
+struct Options {
+  std::string strategy = "replicated";
   std::int64_t epochs = 6;
   std::int64_t steps = -1;  // Not negative: stop after so many.
+  std::string checkpoint;
+  std::int64_t checkpoint_every = 100;
+  std::uint64_t seed = 0;
 };
 
+/// Who holds the parameters, and how the model gets at them.
+struct Strategy {
+  std::shared_ptr<train::Replicas> replicas;
+  mlp::Lender lend;
+};
+
+Strategy replicated(const ProcessGroup& world, std::uint64_t seed) {
+  const auto initialize = mlp::initializer(seed);
+  std::vector<train::Parameters> layers;
+  train::Parameters all;
+  for (const train::Unit& unit : mlp::layers()) {
+    train::Parameters& layer = layers.emplace_back();
+    for (const train::Declaration& p : unit.parameters)
+      layer.push_back({p.name, Tensor::zeros(p.shape), Tensor::zeros(p.shape)});
+    initialize(layers.size() - 1, layer);
+    all.insert(all.end(), layer.begin(), layer.end());
+  }
+  const auto replicas = std::make_shared<train::DataParallel>(
+      world, all,
+      train::DataParallelOptions{
+          .micro_batches = kMicroBatches, .tree_order = true, .bucket_bytes = 64 << 10});
+  return {replicas,
+          {[=](std::size_t layer, const mlp::Use& use) { use(layers[layer]); },
+           [=](std::size_t layer, const mlp::Use& use) {
+             use(layers[layer]);
+             for (const train::Parameter& p : layers[layer]) replicas->ready(p.name);
+           }}};
+}
+
+Strategy sharded(const ProcessGroup& world, std::uint64_t seed) {
+  const auto shards = std::make_shared<train::ShardedDataParallel>(
+      world, mlp::layers(), mlp::initializer(seed),
+      train::ShardingOptions{
+          .device = Device::cpu(), .micro_batches = kMicroBatches, .tree_order = true});
+  return {shards,
+          {[=](std::size_t layer, const mlp::Use& use) { shards->forward(layer, use); },
+           [=](std::size_t layer, const mlp::Use& use) { shards->backward(layer, use); }}};
+}
+
+/// Collective.
+train::Parameters whole_model(const Strategy& strategy) {
+  train::Parameters all;
+  for (std::size_t layer = 0; layer < mlp::layers().size(); ++layer) {
+    strategy.lend.values(layer, [&](const train::Parameters& lent) {
+      for (const train::Parameter& p : lent) all.push_back({p.name, p.value.clone()});
+    });
+  }
+  return all;
+}
+
+/// Returns the steps that are done already.
+std::int64_t resume(const ProcessGroup& world, train::Checkpoints& checkpoints,
+                    const train::State& state, std::int64_t steps) {
+  const std::optional<std::int64_t> done = checkpoints.load_latest(state);
+  if (done > steps) {
+    throw std::runtime_error(
+        fmt::format("the checkpoint is at step {}, past the {} steps in all", *done, steps));
+  }
+  if (done && world.rank() == 0) print_line(fmt::format("resumed_step={}", *done));
+  return done.value_or(0);
+}
+
 /// What each rank runs.
-void train_rank(ProcessGroup& world, const Fashion& data, Schedule schedule, std::uint64_t seed) {
-  Mlp model(seed);
-  train::DataParallel replicas(
-      world, model.parameters(),
-      {.micro_batches = kMicroBatches, .tree_order = true, .bucket_bytes = 64 << 10});
-  train::Sgd optimizer(model.parameters(), {.momentum = 0.9});
-  const train::Sampler sampler(
-      {.samples = data.train.size(), .batch_size = kBatchSize, .seed = seed});
+void train_rank(ProcessGroup& world, const Fashion& data, const Options& options) {
+  const Strategy strategy =
+      (options.strategy == "sharded" ? sharded : replicated)(world, options.seed);
+  train::Replicas& replicas = *strategy.replicas;
+  train::Sgd optimizer(replicas.parameters(), {.momentum = 0.9});
+  train::Sampler sampler(
+      {.samples = data.train.size(), .batch_size = kBatchSize, .seed = options.seed});
 
-  const std::int64_t per_epoch = sampler.steps_per_epoch();
-  const std::int64_t planned = std::max(schedule.epochs * per_epoch, schedule.steps);
-  const std::int64_t steps = schedule.steps < 0 ? planned : schedule.steps;
-  Progress progress(steps, per_epoch);
+  const std::int64_t planned = std::max(options.epochs * sampler.steps_per_epoch(), options.steps);
+  const std::int64_t steps = options.steps < 0 ? planned : options.steps;
 
-  for (std::int64_t step = 0; step < steps; ++step) {
+  train::State state = replicas.state();
+  state.add(optimizer.state()).add(sampler.state()).add_rank_random(world);
+  std::optional<train::Checkpoints> checkpoints;
+  if (!options.checkpoint.empty()) checkpoints.emplace(world, options.checkpoint);
+  std::int64_t done = checkpoints ? resume(world, *checkpoints, state, steps) : 0;
+
+  for (Progress progress(steps, sampler.steps_per_epoch(), done); done < steps;) {
     double loss = 0;
     const std::int64_t samples = replicas.compute_gradients([&](int micro_batch) {
-      const auto indices =
-          sampler.batch(step / per_epoch, step % per_epoch, micro_batch, kMicroBatches);
-      loss += model.backward(data.train, indices, [&](const char* name) { replicas.ready(name); });
+      const auto indices = sampler.current(micro_batch, kMicroBatches);
+      loss += mlp::backward(strategy.lend, data.train, indices);
       return std::ssize(indices);
     });
-    optimizer.set_learning_rate(kLearningRate * static_cast<double>(planned - step) /
+    optimizer.set_learning_rate(kLearningRate * static_cast<double>(planned - done) /
                                 static_cast<double>(planned));
     optimizer.step();
+    sampler.advance();
+    ++done;
+    if (checkpoints && (done % options.checkpoint_every == 0 || done == steps))
+      checkpoints->save(done, state);
 
     world.reduce(Tensor::wrap(std::span(&loss, 1)).named("loss"), ReduceOp::Sum, 0);
     if (world.rank() == 0) progress.finish_step(loss, samples);
   }
-  if (world.rank() == 0) print_result(model.accuracy(data.test), model.parameters());
-}
-
-int run_program(int argc, char** argv) {
-  std::string folder = "/usr/share/datasets/fashion-mnist";
-  std::string config_file;
-  Schedule schedule;
-  CLI::App app("Trains a 784-128-10 network on Fashion-MNIST.");
-  app.add_option("--data", folder, "The folder of the four IDX files")->capture_default_str();
-  app.add_option("--config", config_file, "The world's JSON file (default: $RANKWISE_CONFIG)");
-  app.add_option("--epochs", schedule.epochs, "Over these, the learning rate falls to zero")
-      ->check(CLI::Range(1, 1'000'000))
-      ->capture_default_str();
-  app.add_option("--steps", schedule.steps, "Stop after this many steps in all")
-      ->check(CLI::Range(0, 1'000'000'000));
-  CLI11_PARSE(app, argc, argv);
-
-  const Config config =
-      config_file.empty() ? Config::from_environment() : Config::load(config_file);
-  const Fashion data = load_fashion(folder);
-  run(config, [&](ProcessGroup& world) { train_rank(world, data, schedule, config.seed); });
-  return 0;
+  const train::Parameters model = whole_model(strategy);
+  if (world.rank() == 0) print_result(mlp::accuracy(model, data.test), model);
 }
 
 }  // namespace
 
 int main(int argc, char** argv) {
-  try {
-    return run_program(argc, argv);
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "train_fashion: %s\n", error.what());
-    return 1;
-  }
+  std::string folder = kFashionFolder;
+  std::string config_file;
+  Options options;
+  Flags flags("Trains a 784-128-10 network on Fashion-MNIST.");
+  flags.add("--data", folder, "The folder of the four IDX files");
+  flags.add("--config", config_file, "The world's JSON file (default: $RANKWISE_CONFIG)");
+  flags.add("--strategy", options.strategy, "How the ranks hold the model",
+            {"replicated", "sharded"});
+  flags.add("--epochs", options.epochs, "Over these, the learning rate falls to zero", 1,
+            1'000'000);
+  flags.add("--steps", options.steps, "Stop after this many steps in all", 0);
+  flags.add("--checkpoint", options.checkpoint, "Save to this folder, and resume from it");
+  flags.add("--checkpoint-every", options.checkpoint_every, "Steps between two saves", 1);
+  flags.needs("--checkpoint-every", "--checkpoint");
+
+  return flags.run(argc, argv, [&] {
+    const Config config =
+        config_file.empty() ? Config::from_environment() : Config::load(config_file);
+    options.seed = config.seed;
+    const Fashion data = load_fashion(folder);
+    run(config, [&](ProcessGroup& world) { train_rank(world, data, options); });
+  });
 }

@@ -6,6 +6,7 @@
 #include "tensor/src/fold_job.hpp"
 #include "tensor/src/squares_job.hpp"
 #include "train/src/elementwise.hpp"
+#include "train/src/strided_copy.hpp"
 #include "train/src/updates.hpp"
 
 namespace rankwise::test::gpus {
@@ -40,6 +41,14 @@ void translate(train::ElementwiseJob<Function, kArrays>& job, int gpu) {
     array = Machine::get().at(gpu, array, job.count * (job.doubles ? 8 : 4));
 }
 
+void translate(train::StridedCopyJob& job, int gpu) {
+  const auto bytes = [&](std::int64_t pitch) {
+    return ((job.count / job.width - 1) * pitch + job.width) * job.element_bytes;
+  };
+  job.in = Machine::get().at(gpu, job.in, bytes(job.in_pitch));
+  job.out = Machine::get().at(gpu, job.out, bytes(job.out_pitch));
+}
+
 template <class Job, class... Others>
 std::function<void()> find_job(const void* kernel, const void* job, int gpu, std::int64_t threads) {
   if (kernel == detail::kernel_of<Job>()) {
@@ -62,7 +71,8 @@ std::function<void()> emulate(const void* kernel, const void* job, int gpu, std:
   return find_job<detail::ConvertJob, detail::FoldJob, detail::SquaresJob,
                   ElementwiseJob<train::SgdUpdate, 2>, ElementwiseJob<train::SgdUpdate, 3>,
                   ElementwiseJob<train::AdamWUpdate, 4>, ElementwiseJob<train::Fill, 1>,
-                  ElementwiseJob<train::Mean, 1>>(kernel, job, gpu, threads);
+                  ElementwiseJob<train::Mean, 1>, ElementwiseJob<train::Scale, 1>,
+                  train::StridedCopyJob>(kernel, job, gpu, threads);
 }
 
 }  // namespace rankwise::test::gpus

@@ -15,6 +15,8 @@ class Accumulator {
   /// Terms come in order, from 0. After the last, the sum is in its place.
   void add(const Tensor& term, int index) const;
   const Tensor& sum() const { return sum_; }
+  /// Of its own, besides the sum.
+  std::size_t bytes() const { return widened_.bytes() + subtrees_.size() * sum_.bytes(); }
 
  private:
   Tensor sum_;

@@ -34,6 +34,7 @@ struct ElementwiseJob {
 /// or all float64. kernels.cu lists each use.
 template <class Function, class... More>
 void for_each_element(Function function, const Tensor& first, const More&... more) {
+  if (first.device() == Device::meta()) return;
   const ElementwiseJob<Function, 1 + sizeof...(More)> job{
       function, {first.data(), more.data()...}, first.numel(), first.dtype() == DType::Float64};
   detail::is_cuda(first.device()) ? detail::launch_job(job, first.device()) : job.run(0, 1);

@@ -1,4 +1,5 @@
 #include "elementwise.hpp"
+#include "strided_copy.hpp"
 #include "updates.hpp"
 
 namespace rankwise::detail {
@@ -8,5 +9,7 @@ template const void* kernel_of<train::ElementwiseJob<train::SgdUpdate, 3>>();
 template const void* kernel_of<train::ElementwiseJob<train::AdamWUpdate, 4>>();
 template const void* kernel_of<train::ElementwiseJob<train::Fill, 1>>();
 template const void* kernel_of<train::ElementwiseJob<train::Mean, 1>>();
+template const void* kernel_of<train::ElementwiseJob<train::Scale, 1>>();
+template const void* kernel_of<train::StridedCopyJob>();
 
 }  // namespace rankwise::detail

@@ -6,7 +6,6 @@
 #include <limits>
 
 #include "elementwise.hpp"
-#include "rankwise/detail/tensor_support.hpp"
 #include "trainable.hpp"
 #include "updates.hpp"
 
@@ -21,17 +20,6 @@ double checked(std::string_view name, double value,
   return value;
 }
 
-Parameters steppable(const Parameters& parameters) {
-  Parameters result = trainable(parameters);
-  for (const auto& [name, value, gradient] : result) {
-    if (detail::accumulator_of(value.dtype()) != value.dtype()) {
-      throw UsageError(fmt::format("parameter {} is {}; optimizers step float32 and float64 only",
-                                   detail::quote(name), to_string(value.dtype())));
-    }
-  }
-  return result;
-}
-
 std::vector<Tensor> zeros_like(const Parameters& parameters) {
   std::vector<Tensor> tensors;
   for (const Parameter& parameter : parameters) {
@@ -39,6 +27,12 @@ std::vector<Tensor> zeros_like(const Parameters& parameters) {
     tensors.push_back(Tensor::zeros(value.shape(), value.dtype(), value.device()));
   }
   return tensors;
+}
+
+/// The names are part of the checkpoints' format.
+std::string stored_name(std::string_view optimizer, const Parameter& parameter,
+                        std::string_view what) {
+  return fmt::format("{}/{}/{}", optimizer, parameter.name, what);
 }
 
 }  // namespace
@@ -57,6 +51,7 @@ void Sgd::set_learning_rate(double rate) {
 void Sgd::step() {
   const SgdUpdate update{options_.learning_rate, options_.momentum, options_.weight_decay};
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    if (!*parameters_[i].used) continue;
     if (velocities_.empty()) {
       for_each_element(update, parameters_[i].value, parameters_[i].gradient);
     } else {
@@ -65,11 +60,19 @@ void Sgd::step() {
   }
 }
 
+State Sgd::state() const {
+  State state;
+  for (std::size_t i = 0; i < velocities_.size(); ++i)
+    state.add(stored_name("sgd", parameters_[i], "velocity"), velocities_[i], parameters_[i].part);
+  return state;
+}
+
 AdamW::AdamW(const Parameters& parameters, AdamWOptions options)
     : parameters_(steppable(parameters)),
       options_(options),
       means_(zeros_like(parameters_)),
-      squares_(zeros_like(parameters_)) {
+      squares_(zeros_like(parameters_)),
+      steps_(Tensor::zeros({parameters_.size()}, DType::Int64).unbind()) {
   set_learning_rate(options.learning_rate);
   checked("beta1", options.beta1, 1);
   checked("beta2", options.beta2, 1);
@@ -82,16 +85,30 @@ void AdamW::set_learning_rate(double rate) {
 }
 
 void AdamW::step() {
-  const auto t = static_cast<double>(++steps_);
-  const AdamWUpdate update{.beta1 = options_.beta1,
-                           .beta2 = options_.beta2,
-                           .epsilon = options_.epsilon,
-                           .kept = 1 - options_.learning_rate * options_.weight_decay,
-                           .step_size = options_.learning_rate / (1 - std::pow(options_.beta1, t)),
-                           .root_correction = std::sqrt(1 - std::pow(options_.beta2, t))};
+  const auto [rate, beta1, beta2, epsilon, weight_decay] = options_;
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    if (!*parameters_[i].used) continue;
+    const auto t = static_cast<double>(++steps_[i].values<std::int64_t>().front());
+    const AdamWUpdate update{.beta1 = beta1,
+                             .beta2 = beta2,
+                             .epsilon = epsilon,
+                             .kept = 1 - rate * weight_decay,
+                             .step_size = rate / (1 - std::pow(beta1, t)),
+                             .root_correction = std::sqrt(1 - std::pow(beta2, t))};
     for_each_element(update, parameters_[i].value, parameters_[i].gradient, means_[i], squares_[i]);
   }
+}
+
+State AdamW::state() const {
+  State state;
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    const Parameter& parameter = parameters_[i];
+    if (parameter.value.numel() == 0) continue;  // Under sharding, no rank would count its steps.
+    state.add(stored_name("adamw", parameter, "mean"), means_[i], parameter.part);
+    state.add(stored_name("adamw", parameter, "square"), squares_[i], parameter.part);
+    state.add(stored_name("adamw", parameter, "steps"), steps_[i]);
+  }
+  return state;
 }
 
 }  // namespace rankwise::train

@@ -6,6 +6,7 @@
 #include <functional>
 #include <set>
 
+#include "parts.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::train {
@@ -43,20 +44,34 @@ Parameters trainable(const Parameters& parameters) {
   Parameters result;
   std::set<std::string_view> names;
   for (const Parameter& parameter : parameters) {
-    const auto& [name, value, gradient] = parameter;
+    const auto& [name, value, gradient, part, used] = parameter;
     if (!names.insert(name).second) refuse(parameter, "the name stands twice");
+    if (const std::string flaw = flaw_of(piece_of(value, part)); !flaw.empty())
+      refuse(parameter, flaw);
     if (is_frozen(parameter)) continue;
+    if (!used) refuse(parameter, "its flag `used` is null");
     if (gradient.shape() != value.shape() || gradient.dtype() != value.dtype() ||
         gradient.device() != value.device()) {
       refuse(parameter, fmt::format("its value is {}, but its gradient is {}", to_string(value),
                                     to_string(gradient)));
     }
     if (!detail::is_float(value.dtype())) refuse(parameter, "only floats have gradients");
-    if (value.device() == Device::meta()) refuse(parameter, "a meta tensor has no data to train");
     if (value.read_only() || gradient.read_only()) refuse(parameter, "it wraps const memory");
     result.push_back(parameter);
   }
   require_apart(parameters);
+  return result;
+}
+
+Parameters steppable(const Parameters& parameters) {
+  Parameters result = trainable(parameters);
+  for (const Parameter& parameter : result) {
+    const DType dtype = parameter.value.dtype();
+    if (detail::accumulator_of(dtype) == dtype) continue;
+    refuse(parameter, fmt::format("it is {}, but only float32 and float64 are stepped; "
+                                  "ShardedDataParallel keeps float32 masters",
+                                  to_string(dtype)));
+  }
   return result;
 }
 

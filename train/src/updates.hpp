@@ -53,6 +53,15 @@ struct Fill {
   }
 };
 
+struct Scale {
+  double factor;
+
+  template <class T>
+  RANKWISE_ELEMENT void operator()(T& element) const {
+    element = static_cast<T>(element * factor);
+  }
+};
+
 /// From a sum to a mean. That of no samples is zero.
 struct Mean {
   std::int64_t samples;

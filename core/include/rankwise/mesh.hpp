@@ -48,8 +48,13 @@ class Mesh {
   /// The members that differ from this one only along that axis. The group has the axis's name, and
   /// its rank() is this member's coordinate.
   ProcessGroup operator[](const Name& axis) const;
+  /// Collective: the members that differ from this one only along these axes, in the mesh's order.
+  /// The group has a name such as "dp+cp".
+  ProcessGroup join(const std::vector<std::string>& axes,
+                    CallSite site = std::source_location::current()) const;
 
  private:
+  ProcessGroup all_;
   std::vector<Axis> axes_;
   std::vector<ProcessGroup> groups_;
 };

@@ -16,12 +16,11 @@
 #include <type_traits>
 #include <vector>
 
+#include "rankwise/config.hpp"
 #include "rankwise/object_codec.hpp"
 #include "rankwise/process_group.hpp"
 
 namespace rankwise {
-
-struct Config;
 
 /// Of one member's object, as it travels. More is a UsageError on all members.
 constexpr std::size_t kMaxObjectBytes = std::size_t{256} << 20;

@@ -22,6 +22,8 @@ struct TraceEvent {
     Wait,     ///< The rank was blocked on a call.
     Compute,  ///< An elapse(), on the simulator.
     Span,
+    /// A training step's reductions, from the start of the first to the end of the last.
+    GradientSync,
   };
 
   Kind kind = Kind::Call;
@@ -32,7 +34,8 @@ struct TraceEvent {
   std::chrono::nanoseconds time{};  ///< Its start, by ProcessGroup::now().
   std::chrono::nanoseconds duration{};
 
-  // The rest is for calls.
+  // The rest is for calls. A gradient sync has its step, group, bytes, algorithm, file and line.
+  std::int64_t step = 0;
   /// The first part of the duration, before its data moved: for its partners, or for earlier calls.
   std::chrono::nanoseconds waiting{};
   std::uint64_t number = 0;  ///< As in errors.

@@ -80,6 +80,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   /// False after the end too.
   bool traced() const { return tracer_ != nullptr; }
   void end_span(std::string name, std::chrono::nanoseconds start);
+  void end_sync(TraceEvent event);
 
   /// An exception has ended this rank: ends the world with a PeerError that blames it.
   void fail(std::string_view reason);

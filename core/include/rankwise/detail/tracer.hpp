@@ -34,6 +34,7 @@ class Tracer {
   void waited(const Request& request, Time from, Time to);
   void ended(const Request& request, Time now);
   void took(TraceEvent::Kind kind, std::string name, Time from, Time to, std::uint64_t request = 0);
+  void synced(TraceEvent event);
   /// The rank's last word. `cause` is the world's, if it has failed.
   void close(Time now, const std::exception_ptr& cause);
 
@@ -61,6 +62,7 @@ class Tracer {
   std::set<int> free_lanes_;
   int lanes_ = 0;
   int named_lanes_ = 0;
+  bool named_sync_row_ = false;
   std::int64_t room_ = 0;  // In the rank's share of the file.
   std::int64_t dropped_ = 0;
   std::exception_ptr error_;

@@ -1,12 +1,12 @@
 #pragma once
 
-// Both follow PyTorch's definitions, take float32 and float64 parameters, and skip frozen ones.
-// Each element is stepped on its own, so the bits do not depend on how the parameters are laid out.
+// Both follow PyTorch's definitions, take float32 and float64 parameters, and skip frozen and
+// unused ones. Each element is stepped on its own, so the bits do not depend on how the parameters
+// are laid out. Their state() has what they remember, without the options and the learning rate.
 
-#include <cstdint>
 #include <vector>
 
-#include "rankwise/train/parameter.hpp"
+#include "rankwise/train/state.hpp"
 
 namespace rankwise::train {
 
@@ -23,6 +23,7 @@ class Sgd {
 
   void set_learning_rate(double rate);
   void step();
+  State state() const;
 
  private:
   Parameters parameters_;
@@ -45,13 +46,14 @@ class AdamW {
 
   void set_learning_rate(double rate);
   void step();
+  State state() const;
 
  private:
   Parameters parameters_;
   AdamWOptions options_;
   std::vector<Tensor> means_;
   std::vector<Tensor> squares_;
-  std::int64_t steps_ = 0;
+  std::vector<Tensor> steps_;
 };
 
 }  // namespace rankwise::train

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "rankwise/train/state.hpp"
+
 namespace rankwise::train {
 
 struct SamplerOptions {
@@ -25,8 +27,20 @@ class Sampler {
   std::vector<std::int64_t> batch(std::int64_t epoch, std::int64_t step, int part = 0,
                                   int parts = 1) const;
 
+  /// The same for the batch at the sampler's place, which starts at the first and moves by
+  /// advance().
+  std::vector<std::int64_t> current(int part = 0, int parts = 1) const;
+  void advance();
+  std::int64_t epoch() const { return epoch_; }
+  /// Its place, which counts in samples: the batch size may change at a load, and no other option.
+  State state();
+
  private:
+  std::vector<std::int64_t> deal(std::int64_t epoch, std::int64_t first, int part, int parts) const;
+
   SamplerOptions options_;
+  std::int64_t epoch_ = 0;
+  std::int64_t dealt_ = 0;  // In this epoch.
 };
 
 }  // namespace rankwise::train

@@ -2,11 +2,12 @@
 
 #include <cstdint>
 #include <rankwise/train/parameter.hpp>
+#include <string_view>
 
 /// On a terminal, a bar that is redrawn in place. In a log, one plain line for each epoch.
 class Progress {
  public:
-  Progress(std::int64_t steps, std::int64_t steps_per_epoch);
+  Progress(std::int64_t steps, std::int64_t steps_per_epoch, std::int64_t done = 0);
 
   /// `loss` is the sum over the step's samples.
   void finish_step(double loss, std::int64_t samples);
@@ -14,11 +15,14 @@ class Progress {
  private:
   std::int64_t steps_;
   std::int64_t steps_per_epoch_;
+  std::int64_t done_;
   bool terminal_;
-  std::int64_t done_ = 0;
   double epoch_loss_ = 0;
   std::int64_t epoch_samples_ = 0;
 };
+
+/// At once, so that it shows even if the process is killed.
+void print_line(std::string_view line);
 
 /// Prints `test_accuracy=0.8712 weights=<SHA-256 of the parameters' bytes, in order>`.
 void print_result(double accuracy, const rankwise::train::Parameters& parameters);

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <vector>
 
+constexpr const char* kFashionFolder = "/usr/share/datasets/fashion-mnist";
 constexpr int kPixels = 28 * 28;
 constexpr int kClasses = 10;
 

@@ -11,8 +11,11 @@
 #include <system_error>
 #include <vector>
 
-Progress::Progress(std::int64_t steps, std::int64_t steps_per_epoch)
-    : steps_(steps), steps_per_epoch_(steps_per_epoch), terminal_(isatty(STDOUT_FILENO) == 1) {}
+Progress::Progress(std::int64_t steps, std::int64_t steps_per_epoch, std::int64_t done)
+    : steps_(steps),
+      steps_per_epoch_(steps_per_epoch),
+      done_(done),
+      terminal_(isatty(STDOUT_FILENO) == 1) {}
 
 void Progress::finish_step(double loss, std::int64_t samples) {
   const std::int64_t epoch = done_ / steps_per_epoch_ + 1;
@@ -32,6 +35,11 @@ void Progress::finish_step(double loss, std::int64_t samples) {
   std::fflush(stdout);
 }
 
+void print_line(std::string_view line) {
+  fmt::print("{}\n", line);
+  if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "stdout");
+}
+
 void print_result(double accuracy, const rankwise::train::Parameters& parameters) {
   std::vector<unsigned char> bytes;
   for (const rankwise::train::Parameter& parameter : parameters) {
@@ -40,6 +48,5 @@ void print_result(double accuracy, const rankwise::train::Parameters& parameters
   }
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
   SHA256(bytes.data(), bytes.size(), digest.data());
-  fmt::print("test_accuracy={:.4f} weights={:02x}\n", accuracy, fmt::join(digest, ""));
-  if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "stdout");
+  print_line(fmt::format("test_accuracy={:.4f} weights={:02x}", accuracy, fmt::join(digest, "")));
 }

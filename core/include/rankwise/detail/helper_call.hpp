@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "rankwise/detail/host_only.hpp"
+#include "rankwise/trace.hpp"
 
 namespace rankwise::detail {
 
@@ -30,6 +31,8 @@ struct HelperCall {
   HelperCall(std::string called, const ProcessGroup& on, CallSite at)
       : name(std::move(called)), group(host_only(on)), site(std::move(at)) {}
 
+  /// "train.cpp:88"
+  std::string place() const;
   /// Throws a UsageError that names the function, its line and this rank.
   [[noreturn]] void refuse(std::string_view reason) const;
   /// Refuses a rank that the group does not have.
@@ -45,12 +48,23 @@ struct HelperCall {
   /// Without a root, all members get them. Else the others get none.
   std::vector<std::string> gather(std::string_view bytes, std::optional<int> root) const;
 
+  /// Before all members throw: the first to do so may end the world, but not before all know why.
+  void wait_for_all_to_know() const;
   /// All members throw the error that the first one makes, and the group stays usable.
   [[noreturn]] void throw_together(const std::function<MismatchError()>& make) const;
+
+  /// Hands an event of the function's own to the trace and Config::on_event, with its group and
+  /// line.
+  void report_sync(TraceEvent event) const;
 
   std::string name;
   ProcessGroup group;
   CallSite site;
 };
+
+/// Collective: each member's `text` describes all that must be equal. If they differ, all throw one
+/// MismatchError, and the group stays usable.
+void require_same_text(const HelperCall& call, const std::string& text, std::string subject,
+                       std::string_view hint);
 
 }  // namespace rankwise::detail

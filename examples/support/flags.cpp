@@ -1,0 +1,51 @@
+#include "flags.hpp"
+
+#include <CLI/CLI.hpp>
+#include <cerrno>
+#include <cmath>
+#include <cstdio>
+
+Flags::Flags(const std::string& about) : app_(std::make_unique<CLI::App>(about)) {}
+
+Flags::~Flags() = default;
+
+void Flags::add(const std::string& name, std::string& value, const std::string& help,
+                const std::vector<std::string>& choices) {
+  CLI::Option* option = app_->add_option(name, value, help)->capture_default_str();
+  if (!choices.empty()) option->check(CLI::IsMember(choices));
+}
+
+void Flags::add(const std::string& name, std::int64_t& value, const std::string& help,
+                std::int64_t least, std::int64_t most) {
+  CLI::Option* option = app_->add_option(name, value, help)->check(CLI::Range(least, most));
+  if (value >= least) option->capture_default_str();
+}
+
+void Flags::add(const std::string& name, double& value, const std::string& help, double least,
+                double most) {
+  const auto in_range = [=](const std::string& text) {
+    const double number = std::strtod(text.c_str(), nullptr);  // CLI::Range lets a NaN pass.
+    return std::isnan(number) ? "it is no number" : CLI::Range(least, most)(text);
+  };
+  CLI::Option* option = app_->add_option(name, value, help)->check(in_range);
+  if (value >= least) option->capture_default_str();
+}
+
+void Flags::add(const std::string& name, bool& value, const std::string& help) {
+  app_->add_flag(name, value, help);
+}
+
+void Flags::needs(const std::string& name, const std::string& other) {
+  app_->get_option(name)->needs(app_->get_option(other));
+}
+
+int Flags::run(int argc, char** argv, const std::function<void()>& program) noexcept {
+  try {
+    CLI11_PARSE(*app_, argc, argv);
+    program();
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "%s: %s\n", program_invocation_short_name, error.what());
+    return 1;
+  }
+}

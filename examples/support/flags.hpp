@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace CLI {
+class App;
+}
+
+/// A program's command line. It keeps CLI11, which is slow to compile, in one source.
+class Flags {
+ public:
+  explicit Flags(const std::string& about);
+  ~Flags();
+
+  void add(const std::string& name, std::string& value, const std::string& help,
+           const std::vector<std::string>& choices = {});
+  void add(const std::string& name, std::int64_t& value, const std::string& help,
+           std::int64_t least, std::int64_t most = 1'000'000'000);
+  void add(const std::string& name, double& value, const std::string& help, double least,
+           double most);
+  void add(const std::string& name, bool& value, const std::string& help);
+  void needs(const std::string& name, const std::string& other);
+
+  /// Parses, and then calls `program`. Prints any error, and returns the exit status.
+  int run(int argc, char** argv, const std::function<void()>& program) noexcept;
+
+ private:
+  std::unique_ptr<CLI::App> app_;
+};

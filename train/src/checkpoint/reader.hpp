@@ -1,0 +1,36 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+
+#include "manifest.hpp"
+#include "rankwise/train/state.hpp"
+
+namespace rankwise::train {
+
+/// Reads any piece of a checkpoint's tensors, and checks every byte that it uses. It holds one file
+/// and one chunk at a time.
+class Reader {
+ public:
+  explicit Reader(fs::path checkpoint);
+
+  const Manifest& manifest() const { return manifest_; }
+
+  /// `out` is on the host, and has the piece's count and the stored dtype.
+  void read(const std::string& name, const Piece& wanted, const Tensor& out);
+  /// Changes nothing if an entry is missing or does not fit.
+  void fill(const State& state);
+
+ private:
+  const File& file_of(int member);
+  std::string read_chunk(const std::string& name, const StoredPiece& stored, std::int64_t index);
+  void require_fit(const std::string& name, const State::Entry& entry) const;
+
+  fs::path folder_;
+  Manifest manifest_;
+  std::set<int> checked_;
+  std::optional<std::pair<int, File>> open_;
+};
+
+}  // namespace rankwise::train

@@ -1,0 +1,45 @@
+#include "writer.hpp"
+
+#include "rankwise/detail/tensor_support.hpp"
+#include "safetensors.hpp"
+
+namespace rankwise::train {
+
+Manifest write_entries(const std::map<std::string, const State::Entry*>& entries, int member,
+                       std::int64_t step, const fs::path& checkpoint) {
+  Manifest manifest{step};
+  if (entries.empty()) return manifest;
+  if (std::error_code ignored; !fs::is_directory(checkpoint, ignored)) {
+    fail_at(checkpoint, "the first member has made this folder, but member " +
+                            std::to_string(member) +
+                            " does not see it; all must share a file system");
+  }
+
+  std::vector<Listing> listings;
+  listings.reserve(entries.size());
+  for (const auto& [name, entry] : entries)
+    listings.push_back({name, entry->tensor.dtype(), entry->tensor.shape()});
+  File file = File::create(checkpoint / file_name_of(member));
+  const std::string header = write_header(file, listings, step);
+
+  for (const Listing& listing : listings) {
+    const State::Entry& entry = *entries.at(listing.name);
+    const Tensor elements = detail::flat(entry.tensor);
+    StoredPiece stored{piece_of(entry.tensor, entry.part), member, file.size()};
+    const auto per_chunk = static_cast<std::int64_t>(kChunkBytes / size_of(listing.dtype));
+    for (std::int64_t at = 0; at < elements.numel(); at += per_chunk) {
+      const Tensor chunk =
+          detail::on_host(elements.slice(at, std::min(at + per_chunk, elements.numel())));
+      const std::string_view bytes(static_cast<const char*>(chunk.data()), chunk.bytes());
+      stored.sha256.push_back(sha256(bytes));
+      file.write(bytes);
+    }
+    manifest.tensors[listing.name] = {
+        listing.dtype, stored.piece.part.whole, entry.is_weight, {stored}};
+  }
+  file.finish();
+  manifest.files[member] = {file.size(), std::ssize(header), sha256(header)};
+  return manifest;
+}
+
+}  // namespace rankwise::train

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "rankwise/detail/kernel.hpp"
+
+namespace rankwise::train {
+
+/// Copies `count` elements in runs of `width`, whose starts lie a pitch apart.
+struct StridedCopyJob {
+  const void* in;
+  void* out;
+  std::int64_t count;
+  std::int64_t width;
+  std::int64_t in_pitch;
+  std::int64_t out_pitch;
+  std::int64_t element_bytes;
+
+  RANKWISE_ELEMENT void run(std::int64_t first, std::int64_t stride) const {
+    if (element_bytes == 1) loop<std::uint8_t>(first, stride);
+    if (element_bytes == 2) loop<std::uint16_t>(first, stride);
+    if (element_bytes == 4) loop<std::uint32_t>(first, stride);
+    if (element_bytes == 8) loop<std::uint64_t>(first, stride);
+  }
+
+  template <class T>
+  RANKWISE_ELEMENT void loop(std::int64_t first, std::int64_t stride) const {
+    for (std::int64_t i = first; i < count; i += stride) {
+      static_cast<T*>(out)[i / width * out_pitch + i % width] =
+          static_cast<const T*>(in)[i / width * in_pitch + i % width];
+    }
+  }
+};
+
+/// A tensor's elements, seen as rows of `pitch`, from column `first` on.
+struct Columns {
+  Tensor tensor;
+  std::int64_t pitch;
+  std::int64_t first = 0;
+};
+
+/// Both have as many rows, and one dtype and device.
+void copy_columns(const Columns& from, const Columns& to, std::int64_t width);
+
+}  // namespace rankwise::train
