@@ -75,22 +75,38 @@ endif()
 
 rankwise_test_program(unit_tests
   unit/calibrate_test.cpp unit/cluster_test.cpp
-  unit/config_test.cpp unit/data_parallel_test.cpp unit/diagnosis_test.cpp unit/dlpack_test.cpp
+  unit/config_test.cpp unit/diagnosis_test.cpp unit/dlpack_test.cpp
   unit/explore_test.cpp unit/fault_test.cpp unit/fold_test.cpp unit/fuzz_test.cpp
   unit/gpu_failure_test.cpp unit/launcher_test.cpp unit/link_test.cpp
-  unit/optimizers_test.cpp unit/outside_backend_test.cpp unit/property_test.cpp unit/race_test.cpp
-  unit/rendezvous_test.cpp unit/sampler_test.cpp unit/sim_test.cpp unit/stream_test.cpp
+  unit/outside_backend_test.cpp unit/property_test.cpp unit/race_test.cpp
+  unit/rendezvous_test.cpp unit/sim_test.cpp unit/stream_test.cpp
   unit/symmetric_test.cpp unit/tensor_test.cpp unit/trace_test.cpp)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/backends/tcp/src)
 target_compile_definitions(unit_tests PRIVATE RANKWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(unit_tests PRIVATE rankwise_tools rankwise::tcp Boost::headers dlpack::dlpack
   nlohmann_json::nlohmann_json rapidcheck)
-set(suites config gpu property sim tcp tensor timing train)
+set(suites config gpu property sim tcp tensor timing)
 foreach(suite IN LISTS suites)
   rankwise_test(unit.${suite} unit_tests --test-suite=${suite})
 endforeach()
 list(JOIN suites "," suites)
 rankwise_test(unit.other unit_tests --test-suite-exclude=${suites})
+
+rankwise_test_program(training_tests
+  training/checkpoint_damage_test.cpp training/checkpoint_disk_test.cpp training/checkpoint_test.cpp
+  training/context_parallel_test.cpp training/data_parallel_test.cpp training/disk.cpp
+  training/guard_test.cpp training/layouts_test.cpp training/matrices.cpp training/network.cpp
+  training/optimizers_test.cpp training/parts_test.cpp training/pipeline_test.cpp
+  training/sampler_test.cpp training/sharding_test.cpp training/tensor_parallel_test.cpp)
+target_include_directories(training_tests PRIVATE ${PROJECT_SOURCE_DIR}/train/src)
+target_compile_definitions(training_tests PRIVATE RANKWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+set(watched_disk LINKER:--wrap=write,--wrap=fsync,--wrap=rename)  # See training/disk.hpp.
+target_link_options(training_tests PRIVATE ${watched_disk})
+foreach(backend sim tcp nccl)
+  rankwise_test(training.${backend} training_tests --backend=${backend} --test-suite=backends)
+endforeach()
+rankwise_test(training.checkpoints training_tests --test-suite=checkpoints)
+rankwise_test(training.other training_tests --test-suite-exclude=backends,checkpoints)
 
 set(programs ${CMAKE_CURRENT_SOURCE_DIR}/programs)
 set(cli $<TARGET_FILE:rankwise_cli>)

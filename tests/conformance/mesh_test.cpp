@@ -92,6 +92,16 @@ TEST_CASE("a mesh gives each axis's group, with the last axis among neighbours")
   run(world_of(1), [](ProcessGroup& world) { CHECK(Mesh(world, {{"dp", -1}})["dp"].size() == 1); });
 }
 
+TEST_CASE("joined axes are one group, in the mesh's order") {
+  run(world_of(8), [](ProcessGroup& world) {
+    const Mesh mesh(world, {{"dp", 2}, {"pp", 2}, {"tp", 2}});
+    const int first = world.rank() & 2;
+    CHECK(world_ranks_in(mesh.join({"tp", "dp"})) ==
+          std::vector{first, first + 1, first + 4, first + 5});
+    CHECK_FAILS(UsageError, "\"cp\"", mesh.join({"dp", "cp"}));
+  });
+}
+
 TEST_CASE("a mesh that does not fit, is missing, or differs by rank says so") {
   run(world_of(3), [](ProcessGroup& world) {
     CHECK_FAILS(UsageError, "Mesh at job.cpp:2", Mesh(world, {{"dp", 2}}, at(2)));

@@ -6,8 +6,6 @@
 namespace rankwise::test {
 namespace {
 
-TEST_SUITE_BEGIN("train");
-
 /// A weight of 1 in each float type, and a frozen one.
 struct Model {
   void set_gradient(double gradient) const {
@@ -70,8 +68,6 @@ TEST_CASE_FIXTURE(Model, "options out of range are refused") {
   const Tensor half = Tensor::zeros({1}, DType::Float16);
   CHECK_FAILS(UsageError, "\"h\" is float16", train::AdamW({{"h", half, half.clone()}}, {}));
 }
-
-TEST_SUITE_END();
 
 }  // namespace
 }  // namespace rankwise::test

@@ -6,8 +6,6 @@
 namespace rankwise::test {
 namespace {
 
-TEST_SUITE_BEGIN("train");
-
 using train::Sampler;
 using Indices = std::vector<std::int64_t>;
 
@@ -60,8 +58,6 @@ TEST_CASE("a huge data set needs no memory") {
   const Sampler sampler({.samples = INT64_MAX, .batch_size = 4});
   CHECK(sampler.batch(0, sampler.steps_per_epoch() - 1).size() == 3);
 }
-
-TEST_SUITE_END();
 
 }  // namespace
 }  // namespace rankwise::test

@@ -5,8 +5,6 @@
 namespace rankwise::test {
 namespace {
 
-TEST_SUITE_BEGIN("train");
-
 using train::DataParallel;
 using train::Parameters;
 
@@ -105,6 +103,23 @@ TEST_CASE("the mean is over samples, not a mean of means, and unused gradients a
   }
 }
 
+TEST_CASE("a parameter is stepped if any micro-batch on any member used it") {
+  simulate(2, [](ProcessGroup& world) {
+    const Parameters model{parameter("a", {}), parameter("b", {}), parameter("c", {})};
+    model[2].value.values<float>()[0] = 1;
+    DataParallel replicas(world, model, {.micro_batches = 4});
+    replicas.compute_gradients([&](int m) {
+      model[m % 2].gradient.values<float>()[0] = std::array{2.0F, 20.0F, 6.0F, 60.0F}[m];
+      replicas.unused(model[1 - m % 2].name);
+      replicas.unused("c");
+      return 1;
+    });
+    train::Sgd(model, {.learning_rate = 1, .weight_decay = 0.5}).step();
+    CHECK(std::tuple(first(model[0].value), first(model[1].value), first(model[2].value)) ==
+          std::tuple(-2, -20, 1));
+  });
+}
+
 TEST_CASE("a bucket is reduced while the backward pass goes on") {
   Config config = world_of("sim", 2);
   config.sim.cluster = {.nic = {.bandwidth = 1e6}};
@@ -199,8 +214,6 @@ TEST_CASE("a member that runs out of batches joins the steps of the others") {
   });
   CHECK(weights == std::vector{-9.0F, -9.0F});
 }
-
-TEST_SUITE_END();
 
 }  // namespace
 }  // namespace rankwise::test

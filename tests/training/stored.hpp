@@ -1,0 +1,46 @@
+#pragma once
+
+// A small state whose values tell the step, for the tests of checkpoints' files.
+
+#include <rankwise/train.hpp>
+
+#include "scratch.hpp"
+#include "testing.hpp"
+
+namespace rankwise::test {
+
+namespace fs = std::filesystem;
+
+/// The members share its 6 elements evenly.
+inline train::State numbered_state(const ProcessGroup& world, const Tensor& own) {
+  return train::State().add("w", own,
+                            train::Part{{2, 3}, {0, 0}, {2, 3}, world.rank() * own.numel()});
+}
+
+inline fs::path save_numbered(const ProcessGroup& world, const fs::path& folder, int step,
+                              int keep = 2) {
+  const Tensor own = Tensor::full({6 / world.size()}, step);
+  return train::Checkpoints(world, folder, {keep}).save(step, numbered_state(world, own));
+}
+
+/// On one rank: the step of the latest, whose values it checks, or -1.
+inline std::int64_t load_numbered(const ProcessGroup& world, const fs::path& folder) {
+  const Tensor all = Tensor::zeros({6}, DType::Int32);
+  const auto step = train::Checkpoints(world, folder).load_latest(numbered_state(world, all));
+  CHECK(same_bits(all, Tensor::full({6}, static_cast<int>(step.value_or(0)))));
+  return step.value_or(-1);
+}
+
+inline std::vector<std::string> names_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
+  std::ranges::sort(names);
+  return names;
+}
+
+inline void overwrite(const fs::path& file, const std::string& bytes) {
+  fs::remove(file);  // To cut a file short makes ext4 write it out.
+  std::ofstream(file) << bytes;
+}
+
+}  // namespace rankwise::test
