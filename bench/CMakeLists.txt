@@ -3,6 +3,7 @@ rankwise_executable(bench_helpers helpers.cpp)
 rankwise_executable(bench_nccl nccl.cpp)
 target_link_libraries(bench_nccl PRIVATE rankwise::nccl)
 rankwise_executable(bench_scratch scratch.cpp)
+rankwise_executable(bench_sharding sharding.cpp)
 rankwise_executable(bench_simulator simulator.cpp)
 
 find_package(PkgConfig QUIET)

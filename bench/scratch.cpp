@@ -4,19 +4,14 @@
 //   rankwise run -n 4 -- bench_scratch
 
 #include <fmt/format.h>
-#include <sys/resource.h>
 
 #include <rankwise/rankwise.hpp>
+
+#include "peak_memory.hpp"
 
 namespace {
 
 using namespace rankwise;
-
-double peak_mebibytes() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return static_cast<double>(usage.ru_maxrss) / 1024;
-}
 
 void send_early(const ProcessGroup& world, const Tensor& in, const Tensor& out) {
   constexpr int kPieces = 64;

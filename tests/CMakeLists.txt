@@ -149,6 +149,8 @@ rankwise_test(nccl.no_gpu ${programs}/no_gpu_test.sh $<TARGET_FILE:rank_program>
 if(RANKWISE_BUILD_EXAMPLES AND TARGET bench_nccl)
   rankwise_on_double(bench_nccl)
   rankwise_on_double(conformance_tests test_support)
+  rankwise_on_double(training_tests test_support)
+  target_link_options(training_tests_on_double PRIVATE ${watched_disk})
   rankwise_on_double(train_fashion example_support)
   rankwise_test(nccl.rehearsal HEAVY ${programs}/nccl_test.sh ${PROJECT_SOURCE_DIR} ${bin} rehearsal)
 endif()
@@ -158,4 +160,9 @@ if(RANKWISE_BUILD_EXAMPLES)
   rankwise_test(example.short ${programs}/example_test.sh ${cli} $<TARGET_FILE:train_fashion>)
   rankwise_test(example.full HEAVY
     ${programs}/example_test.sh ${cli} $<TARGET_FILE:train_fashion> full)
+  rankwise_test(example.resume HEAVY ${programs}/resume_test.sh ${cli} $<TARGET_FILE:train_fashion>)
+  rankwise_test(example.mesh HEAVY ${programs}/mesh_test.sh ${cli} $<TARGET_FILE:train_mesh>)
+  rankwise_test(example.plan ${programs}/plan_test.sh $<TARGET_FILE:plan_llm>)
+  rankwise_test(export
+    ${programs}/export_test.sh ${PROJECT_SOURCE_DIR} ${cli} $<TARGET_FILE:train_fashion>)
 endif()

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <rankwise/rankwise.hpp>
 #include <rankwise/train.hpp>
 
@@ -156,31 +157,45 @@ class ModelStage {
     return kind == Kind::Layer ? kept_by_layer(job_, layout_) : 0;
   }
 
+  void forward_unit(Kind kind) {
+    if (kind == Kind::Embedding) return split_.row_forward(all_, own_);
+    if (kind == Kind::Layer) return forward_layer();
+    split_.column_forward(own_, all_);
+    compute(2 * job_.model.head_weights());
+  }
+
+  void backward_unit(Kind kind) {
+    if (kind == Kind::Embedding) return split_.row_backward(own_, all_);
+    kind == Kind::Layer ? backward_layer() : backward_column(job_.model.head_weights());
+  }
+
+  /// The calls within units are most of a step's, and the same in each micro-batch. So only the
+  /// first makes them, and the others take as long as it did.
+  void visit(std::size_t unit, bool backward) {
+    const auto [known, is_first] = visit_times_.try_emplace({unit, backward});
+    if (!is_first && !job_.every_call) return world_.elapse(known->second);
+    const auto start = world_.now();
+    spent_ = {};
+    backward ? backward_unit(kinds_[unit]) : forward_unit(kinds_[unit]);
+    known->second = world_.now() - start;
+    if (is_first) pass_times_[backward ? 1 : 0] += spent_;
+  }
+
   void forward() {
     for (std::size_t unit = 0; unit < kinds_.size(); ++unit) {
-      shards_.forward(unit, [&](const Parameters&) {
-        if (kinds_[unit] == Kind::Embedding) return split_.row_forward(all_, own_);
-        if (kinds_[unit] == Kind::Layer) return forward_layer();
-        split_.column_forward(own_, all_);
-        compute(2 * job_.model.head_weights());
-      });
+      shards_.forward(unit, [&](const Parameters&) { visit(unit, false); });
       kept_ += kept_by(kinds_[unit]);
     }
     const double working =
         job_.recompute ? share_of_tokens(job_, layout_) * job_.model.kept_bytes() : 0;
     most_kept_ = std::max(most_kept_, kept_ + working);
-    pass_times_[0] = std::exchange(spent_, {});
   }
 
   void backward() {
     for (std::size_t unit = kinds_.size(); unit-- > 0;) {
-      shards_.backward(unit, [&](const Parameters&) {
-        if (kinds_[unit] == Kind::Embedding) return split_.row_backward(own_, all_);
-        kinds_[unit] == Kind::Layer ? backward_layer() : backward_column(job_.model.head_weights());
-      });
+      shards_.backward(unit, [&](const Parameters&) { visit(unit, true); });
       kept_ -= kept_by(kinds_[unit]);
     }
-    pass_times_[1] = std::exchange(spent_, {});
   }
 
   const ProcessGroup& world_;
@@ -196,7 +211,8 @@ class ModelStage {
   train::ShardedDataParallel shards_;
   double kept_ = 0;
   double most_kept_ = 0;
-  std::chrono::nanoseconds spent_{};
+  std::chrono::nanoseconds spent_{};  // On compute, in this visit.
+  std::map<std::pair<std::size_t, bool>, std::chrono::nanoseconds> visit_times_;
   std::array<std::chrono::nanoseconds, 2> pass_times_{};
 };
 

@@ -10,6 +10,7 @@ struct Job {
   std::int64_t sequence = 8192;
   std::int64_t batch = 512;  ///< Sequences in a step. Each is a micro-batch.
   bool recompute = false;    ///< Layers keep only their input, and run forward twice.
+  bool every_call = false;   ///< Else later micro-batches take the first one's times in each layer.
   rankwise::Cluster cluster;
   double flops = 0;  ///< That a GPU's kernels reach in a second.
 };

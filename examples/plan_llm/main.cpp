@@ -92,6 +92,8 @@ void plan(const Job& job, const Search& search, double peak_flops) {
                100 * least_time / e.step, too_large(e) ? "  too large" : "");
   }
   if (hopeless > 0) fmt::print("{} more cannot fit in memory\n", hopeless);
+  if (search.cp > 1 && !job.every_call)
+    fmt::print("rings share their links with other traffic, so check the best with --every-call\n");
 }
 
 }  // namespace
@@ -116,6 +118,8 @@ int main(int argc, char** argv) {
   flags.add("--sequence", job.sequence, "Tokens in a sequence", 1, 1 << 24);
   flags.add("--batch", job.batch, "Sequences in a step", 1, 1 << 16);
   flags.add("--recompute", job.recompute, "Keep only each layer's input");
+  flags.add("--every-call", job.every_call,
+            "Simulate the layers in all micro-batches, not only the first");
   flags.add("--cluster", cluster, "A preset or a cluster file");
   flags.add("--gpus", search.gpus, "Their number", 1, 16384);
   flags.add("--tflops", tflops, "A GPU's peak (default: the preset's, else an H100's)", 0.001, 1e6);

@@ -61,6 +61,7 @@ void check_own_memory(const Meeting& meeting,
   detail::AccessIndex used;
   for (const Posted& posted : meeting) {
     const auto& [request, call] = posted;
+    if (call->device() == Device::meta()) continue;
     const Originals& own = originals(posted.rank());
     const auto found = own.find(request.get());
     const Request& made = found == own.end() ? *request : *found->second;

@@ -15,6 +15,8 @@ namespace {
 
 using detail::Access;
 
+bool is_meta(const Operation& call) { return call.device() == Device::meta(); }
+
 std::vector<Operation> on_host_copies(std::vector<Operation> calls) {
   for (Operation& call : calls) {
     call = detail::relocated(std::move(call), [](const Tensor& tensor) {
@@ -42,7 +44,8 @@ class RaceGuard final : public detail::Decorator {
 
   void submit(std::shared_ptr<Request> request) override {
     if (!flights_.empty()) check_conflicts(*request);
-    if (request->blocking() || failure()) return inner().submit(std::move(request));
+    if (request->blocking() || failure() || std::ranges::all_of(request->operations(), is_meta))
+      return inner().submit(std::move(request));
 
     Flight flight{.request = request,
                   .copy = std::make_shared<Request>(on_host_copies(request->operations()), false),
@@ -71,7 +74,7 @@ class RaceGuard final : public detail::Decorator {
 
   void poll(const Request& request, std::chrono::nanoseconds deadline) override {
     const auto found = flights_.find(&request);
-    if (found == flights_.end()) return;
+    if (found == flights_.end()) return inner().poll(request, deadline);
     inner().poll(*found->second.copy, deadline);
     if (found->second.copy->finished()) wait(request, deadline);
   }

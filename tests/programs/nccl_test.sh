@@ -12,11 +12,11 @@ if [[ $extent == rehearsal ]]; then
   mkdir bin
   ln -s "${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist}" data
   ln -s "$bin/rankwise" bin
-  for program in conformance_tests rank_program train_fashion bench_nccl; do
+  for program in conformance_tests training_tests rank_program train_fashion bench_nccl; do
     ln -s "$bin/${program}_on_double" "bin/$program"
   done
   DOUBLE_GPUS=1 GPU_CHECK_BUNDLE=$PWD exits 0 "$source_tree/scripts/gpu-check"
-  says 'passed  ' 17
+  says 'passed  ' 20
   says 'ranks share their symmetric memory' 2
   DOUBLE_GPUS=0 GPU_CHECK_BUNDLE=$PWD exits 1 "$source_tree/scripts/gpu-check"
   says 'there is no GPU'

@@ -11,6 +11,8 @@ for backend in sim tcp; do
     says "[0] 96 gates on $size ranks gave one rank's bits; norm 1"
     exits 0 "$bin/rankwise" run -n $((size + 1)) --config world.json -- "$bin/one_shot_allreduce"
     says "[0] 20 calls on $((size + 1)) ranks gave allreduce's bits"
+    exits 0 "$bin/rankwise" run -n $size --config world.json -- "$bin/context_parallel"
+    says "11 tokens on $size ranks: the convolution and attention match"
   done
 done
 RANKWISE_WORLD_SIZE=3 exits 1 "$bin/state_vector"

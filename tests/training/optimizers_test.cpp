@@ -66,7 +66,7 @@ TEST_CASE_FIXTURE(Model, "options out of range are refused") {
   CHECK_FAILS(UsageError, "momentum is nan", train::Sgd(parameters, {.momentum = NAN}));
   CHECK_FAILS(UsageError, "beta2 is 1", train::AdamW(parameters, {.beta2 = 1}));
   const Tensor half = Tensor::zeros({1}, DType::Float16);
-  CHECK_FAILS(UsageError, "\"h\" is float16", train::AdamW({{"h", half, half.clone()}}, {}));
+  CHECK_FAILS(UsageError, "\"h\": it is float16", train::AdamW({{"h", half, half.clone()}}, {}));
 }
 
 }  // namespace

@@ -56,8 +56,9 @@ TEST_CASE("the clock shows the bubble (stages - 1) / (micro-batches + stages - 1
   for (const auto make : {train::gpipe, train::one_f_one_b}) {
     for (const auto& [stages, count] : {std::pair(1, 3), {2, 1}, {4, 2}, {4, 8}, {5, 13}}) {
       Config config = world_of("sim", stages);
-      config.sim.cluster = {};
-      const auto total = time_of(config, make(stages, count));
+      config.sim.cluster = {.nic = {.bandwidth = 1e15}};
+      const auto total =
+          std::chrono::round<std::chrono::microseconds>(time_of(config, make(stages, count)));
       CHECK((total - count * 30ms) * (count + stages - 1) == total * (stages - 1));
     }
   }

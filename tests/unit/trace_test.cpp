@@ -2,6 +2,7 @@
 
 #include <map>
 #include <nlohmann/json.hpp>
+#include <rankwise/train/data_parallel.hpp>
 #include <thread>
 
 #include "analysis.hpp"
@@ -79,6 +80,20 @@ TEST_CASE("one file holds all ranks' calls, spans and arrows, on every backend")
     CHECK(cli::timeline_svg(cli::read_timeline(config.trace), {}).find("<\xef") ==
           std::string::npos);
   }
+}
+
+TEST_CASE("a gradient sync is a slice of its own") {
+  const Traced config(slow_cluster(2));
+  run(config, [](ProcessGroup& world) {
+    train::DataParallel replicas(world, {{"w", kilobytes(3), kilobytes(3)}});
+    for (int step = 0; step < 2; ++step) replicas.compute_gradients([](int) { return 1; }, at(7));
+  });
+  const std::vector<Json> syncs = config.events("cat", "sync");
+  REQUIRE(syncs.size() == 4);
+  CHECK(syncs.back()["args"]["step"] == 1);
+  CHECK(syncs.back()["args"]["bytes"] == 3000);
+  check_nesting(config.events("ph", "X"));
+  CHECK(cli::read_timeline(config.trace).ranks.size() == 2);
 }
 
 TEST_CASE("a simulation's trace repeats exactly, and replaces the last one") {

@@ -74,8 +74,11 @@ fs::path start_draft(const fs::path& folder) {
   for (const fs::path& path : entries_of(folder)) {
     if (is_draft(path)) discard(path);
   }
+  make_folder(folder);
   fs::path draft = new_draft_in(folder);
-  make_folder(draft);
+  std::error_code error;
+  fs::create_directory(draft, error);
+  require_success(draft, "create", error);
   return draft;
 }
 

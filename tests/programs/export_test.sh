@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# `rankwise export`, and Python's safetensors on what it and the ranks write.
+source_tree=$1 rankwise=$2 example=$3
+# shellcheck source=tests/programs/checks.sh
+source "$(dirname "$0")/checks.sh"
+
+export PYTHONPATH=$source_tree/build/python
+if [[ -z ${CI:-} ]] && ! python3 -c 'import numpy, safetensors'; then exit 77; fi
+
+RANKWISE_WORLD_SIZE=3 exits 0 "$example" --data "${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist}" \
+  --strategy sharded --steps 2 --checkpoint run
+weights=${output##*weights=}
+exits 0 "$rankwise" export run all.safetensors
+says 'wrote step 2 to all.safetensors'
+exits 0 "$rankwise" export run/000001-step-2 --weights-only -o weights.safetensors
+
+exits 0 python3 - <<'PYTHON'
+import glob, hashlib
+from safetensors.numpy import load_file
+
+weights, everything = load_file("weights.safetensors"), load_file("all.safetensors")
+names = ["hidden.weight", "hidden.bias", "output.weight", "output.bias"]
+print(len(weights), "weights:", hashlib.sha256(b"".join(weights[n].tobytes() for n in names)).hexdigest())
+velocity = everything["sgd/hidden.weight/velocity"]
+print("velocity", velocity.dtype, velocity.shape, "after", everything["replicas/steps"])
+print("shards", sum(load_file(f)["hidden.weight"].size for f in glob.glob("run/*/*.safetensors")))
+PYTHON
+says "4 weights: $weights"
+says 'velocity float32 (784, 128) after 2'
+says "shards $((784 * 128))"
+
+exits 1 "$rankwise" export run run/000001-step-2/rank-00000.safetensors
+says 'it is a part of a checkpoint'
+exits 1 "$rankwise" export nothing out
+says 'nothing/manifest.json: cannot open it'
+truncate -s -1 run/*/rank-00002.safetensors
+exits 1 "$rankwise" export run out
+says 'rank-00002.safetensors: it is damaged'
+[[ ! -e out ]] || fail "it wrote a file"
+echo "all passed"

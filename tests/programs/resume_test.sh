@@ -1,0 +1,53 @@
+#!/usr/bin/env bash
+# The training example is killed at random, and resumed on other worlds, strategies and backends.
+rankwise=$1
+train=("$2" --data "${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist}")
+saving=("${train[@]}" --checkpoint run --checkpoint-every 1) # So most kills fall within a save.
+# shellcheck source=tests/programs/checks.sh
+source "$(dirname "$0")/checks.sh"
+
+latest() { find run -maxdepth 1 -name '*-step-*' 2>/dev/null | sed 's/.*-step-//' | sort -n | tail -n 1; }
+
+# kill_later PID: some saves from now.
+kill_later() {
+  local target=$(($(latest) + 2 + RANDOM % 20))
+  while kill -0 "$1" && (($(latest) + 0 < target)); do sleep 0.01; done
+  kill -KILL "$1"
+}
+
+# ends_unbroken STEPS: $output has the result of a run that was never killed.
+ends_unbroken() {
+  local result
+  result=$(grep -o 'test_accuracy=.*' <<<"$output")
+  exits 0 "${train[@]}" --steps "$1"
+  says "$result"
+}
+
+for world in 'sim 4 sharded' 'tcp 2 replicated' 'sim 1 replicated' 'tcp 8 sharded'; do
+  read -r backend size strategy <<<"$world"
+  echo "{\"backend\": \"$backend\", \"world_size\": $size}" >world.json
+  from=$(latest) || true
+  "${saving[@]}" --config world.json --strategy "$strategy" >log &
+  kill_later $!
+  wait $! 2>/dev/null || true
+  output=$(<log)
+  says "resumed_step=$from" $((from > 0))
+done
+steps=$(($(latest) + 3))
+exits 0 "$rankwise" run -n 4 -- "${saving[@]}" --steps $steps
+ends_unbroken $steps
+[[ $(find run -mindepth 1 -maxdepth 1 | wc -l) == 2 ]] || fail "it left $(ls run)"
+exits 1 "${saving[@]}" --steps 1
+says "the checkpoint is at step $steps, past the 1 steps"
+
+# Unattended: a rank is killed in each of the first two tries.
+rank() {
+  ((TORCHELASTIC_RESTART_COUNT < 2)) || exec "$@" --steps $(($(latest) + 3))
+  ((RANK != TORCHELASTIC_RESTART_COUNT)) || kill_later $$ &
+  exec "$@"
+}
+export -f latest kill_later rank
+exits 0 "$rankwise" run -n 2 --max-restarts 2 -- bash -c 'rank "$@"' rank "${saving[@]}" --strategy sharded
+says resumed_step= 3
+ends_unbroken "$(latest)"
+echo "all passed"
