@@ -163,6 +163,8 @@ if(RANKWISE_BUILD_EXAMPLES)
   rankwise_test(example.resume HEAVY ${programs}/resume_test.sh ${cli} $<TARGET_FILE:train_fashion>)
   rankwise_test(example.mesh HEAVY ${programs}/mesh_test.sh ${cli} $<TARGET_FILE:train_mesh>)
   rankwise_test(example.plan ${programs}/plan_test.sh $<TARGET_FILE:plan_llm>)
+  rankwise_test(example.plan_70b HEAVY plan_llm --model 70b --gpus 1024 --tp 8 --pp 8)
+  set_tests_properties(example.plan_70b PROPERTIES PASS_REGULAR_EXPRESSION "\n +16 +8 +1 +8 +1 +[0-9]")
   rankwise_test(export
     ${programs}/export_test.sh ${PROJECT_SOURCE_DIR} ${cli} $<TARGET_FILE:train_fashion>)
 endif()

@@ -12,6 +12,8 @@ Flags::~Flags() = default;
 void Flags::add(const std::string& name, std::string& value, const std::string& help,
                 const std::vector<std::string>& choices) {
   CLI::Option* option = app_->add_option(name, value, help)->capture_default_str();
+  // An unset shell variable would pass for a flag that was left out.
+  option->check([](const std::string& text) { return text.empty() ? "it is empty" : ""; });
   if (!choices.empty()) option->check(CLI::IsMember(choices));
 }
 

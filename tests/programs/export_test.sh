@@ -29,8 +29,13 @@ says "4 weights: $weights"
 says 'velocity float32 (784, 128) after 2'
 says "shards $((784 * 128))"
 
-exits 1 "$rankwise" export run run/000001-step-2/rank-00000.safetensors
-says 'it is a part of a checkpoint'
+for name in rank-00000 model; do
+  exits 1 "$rankwise" export run run/000001-step-2/$name.safetensors
+  says 'it lies in a checkpoint'
+done
+ln -s all.safetensors link
+exits 1 "$rankwise" export run link
+says 'link: it is there, and is no plain file'
 exits 1 "$rankwise" export nothing out
 says 'nothing/manifest.json: cannot open it'
 truncate -s -1 run/*/rank-00002.safetensors

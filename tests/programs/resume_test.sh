@@ -39,6 +39,8 @@ ends_unbroken $steps
 [[ $(find run -mindepth 1 -maxdepth 1 | wc -l) == 2 ]] || fail "it left $(ls run)"
 exits 1 "${saving[@]}" --steps 1
 says "the checkpoint is at step $steps, past the 1 steps"
+exits 105 "$2" --checkpoint ''
+says '--checkpoint: it is empty'
 
 # Unattended: a rank is killed in each of the first two tries.
 rank() {

@@ -169,6 +169,9 @@ TEST_CASE("a run that has not resumed cannot prune a later one, and one that wen
     checkpoints.load(older, {});
     checkpoints.save(6, numbered_state(world, Tensor::full({6}, 6)));
     CHECK(load_numbered(world, scratch / "run") == 6);
+    CHECK(names_in(scratch / "run") == std::vector<std::string>{"000001-step-5", "000003-step-6"});
+    checkpoints.save(7, numbered_state(world, Tensor::full({6}, 7)));
+    CHECK(names_in(scratch / "run") == std::vector<std::string>{"000003-step-6", "000004-step-7"});
   });
 }
 

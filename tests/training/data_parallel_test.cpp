@@ -120,6 +120,19 @@ TEST_CASE("a parameter is stepped if any micro-batch on any member used it") {
   });
 }
 
+TEST_CASE("within a context, a member without samples may be a parameter's only user") {
+  simulate(2, [](ProcessGroup& world) {
+    DataParallel replicas(world, {parameter("w", {})}, {.context_size = 2});
+    for (const int samples : {3, 0}) {
+      replicas.compute_gradients([&](int) {
+        if (world.rank() == 1) replicas.unused("w");
+        return world.rank() * samples;
+      });
+      CHECK(*replicas.parameters()[0].used == (samples > 0));
+    }
+  });
+}
+
 TEST_CASE("a bucket is reduced while the backward pass goes on") {
   Config config = world_of("sim", 2);
   config.sim.cluster = {.nic = {.bandwidth = 1e6}};
@@ -181,6 +194,9 @@ TEST_CASE("mistakes name the parameter") {
                 with({{"w", w.value, Tensor::zeros({3})}}));
     CHECK_FAILS(UsageError, "tied weights", with({{"a", w.value}, {"b", w.value}}));
     CHECK_FAILS(UsageError, "only floats", with({parameter("i", {1}, DType::Int32)}));
+    auto copy = parameter("v", {2});
+    copy.used = w.used;
+    CHECK_FAILS(UsageError, "\"v\": it shares its flag", with({w, copy}));
 
     DataParallel replicas = with({w});
     CHECK_FAILS(UsageError, "from within", replicas.ready("w"));

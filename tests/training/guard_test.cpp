@@ -84,6 +84,11 @@ TEST_CASE("a guard refuses a group that holds a part of the model, and bad optio
     CHECK_FAILS(MismatchError, "\"w\": no rank holds element 2", GradientGuard(world, {shard}));
     CHECK_FAILS(MismatchError, "needs its `part`",
                 GradientGuard(world, {with_gradient("w", Tensor::zeros({2 + world.rank()}))}));
+    CHECK_FAILS(MismatchError, "replicas of it that differ",
+                GradientGuard(world, {with_gradient("w", tensor({3.0 + world.rank()}))}));
+    const auto cut =
+        with_gradient("w", Tensor::zeros({2 - world.rank()}), train::Part{{2}, {0}, {2}});
+    CHECK_FAILS(MismatchError, "must cut it alike", GradientGuard(world, {cut}));
     CHECK_FAILS(MismatchError, "the same options", GradientGuard(world, {}, {1.0 + world.rank()}));
     CHECK_FAILS(UsageError, "max_norm 0", GradientGuard(world, {}, {.max_norm = 0}));
   });

@@ -246,6 +246,13 @@ TEST_CASE("members that shard different models get a mismatch that names the key
               }));
 }
 
+TEST_CASE("members that borrow different units outside a step get a mismatch, whatever the names") {
+  CHECK_FAILS(MismatchError, "values of unit 1", simulate(2, [](ProcessGroup& world) {
+                ShardedDataParallel shards(world, {{"", {{"a", {32}}}}, {"", {{"b", {32}}}}}, {});
+                shards.forward(world.rank(), ignore);
+              }));
+}
+
 TEST_CASE("an exception from a lent unit ends the world, with gathers and sums in flight") {
   const auto rank_main = [](ProcessGroup& world) {
     ShardedDataParallel shards(world, layers_of(3, 64), nullptr);

@@ -121,7 +121,10 @@ class Settlement {
     for (const auto& [key, held] : tensor.pieces) pieces.push_back(held.piece);
     if (const std::string flaw = flaw_of_tiling(std::move(pieces)); !flaw.empty()) {
       fail(name, {tensor.first_member}, flaw,
-           "pass a group whose members hold the whole model between them, such as the world");
+           flaw.starts_with("no rank")
+               ? "pass a group whose members hold the whole model between them, such as the world"
+               : "ranks that share a name must cut it alike; give a weight that stages share a "
+                 "unit of its own");
     }
   }
 

@@ -8,6 +8,7 @@
 #include "claims.hpp"
 #include "elementwise.hpp"
 #include "rankwise/detail/squares.hpp"
+#include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/scalars.hpp"
 #include "trainable.hpp"
 #include "updates.hpp"
@@ -35,8 +36,10 @@ GradientGuard::GradientGuard(ProcessGroup group, const Parameters& parameters, G
   std::vector<Claim> claims;
   for (const Parameter& parameter : steppable(parameters)) {
     gradients_.push_back(parameter.gradient);
-    claims.push_back(
-        {parameter.name, parameter.gradient.dtype(), piece_of(parameter.gradient, parameter.part)});
+    // Even blocks that lack their `part` look like replicas, but for their values.
+    claims.push_back({parameter.name, parameter.gradient.dtype(),
+                      piece_of(parameter.gradient, parameter.part),
+                      detail::fingerprint(parameter.value)});
   }
   detail::require_same_text(call, settings, "the options",
                             "all members must give the same options");

@@ -22,7 +22,8 @@ GradientSync::GradientSync(ProcessGroup group, const Dealing& dealing, std::stri
     : group_(std::move(group)),
       hand_(deal(dealing, group_.rank())),
       algorithm_(std::move(algorithm)),
-      counts_name_(counts_name(dealing)) {}
+      counts_name_(counts_name(dealing)),
+      shares_samples_(dealing.context_size > 1) {}
 
 std::int64_t GradientSync::run(std::span<const Turn> turns, const Work& work, CallSite site) {
   const detail::HelperCall call("compute_gradients", group_, std::move(site));
@@ -42,7 +43,7 @@ std::int64_t GradientSync::run(std::span<const Turn> turns, const Work& work, Ca
     run_turn(work, counts);
   }
   call.group.allreduce(tally, ReduceOp::Sum, call.site);
-  for (std::size_t i = 0; i < used_.size(); ++i) *used_[i] = counts[1 + i] > 0;
+  for (std::size_t i = 0; i < used_.size(); ++i) *used_[i] = counts[0] > 0 && counts[1 + i] > 0;
   end_step(counts[0]);
 
   const std::chrono::nanoseconds end = group_.now();
@@ -62,7 +63,8 @@ void GradientSync::run_turn(const Work& work, std::span<std::int64_t> counts) {
   const std::int64_t samples = idle() ? 0 : work(turn());
   if (samples < 0) step_->call.refuse(fmt::format("a micro-batch cannot have {} samples", samples));
   end_turn();
-  if (!turn().backward || samples == 0) return;
+  // Within a context, a member without samples of its own still has a gradient from the others'.
+  if (!turn().backward || idle() || (samples == 0 && !shares_samples_)) return;
   counts[0] += samples;
   for (std::size_t i = 0; i < used_.size(); ++i) counts[1 + i] += unused_[i] ? 0 : 1;
 }

@@ -81,6 +81,7 @@ class GradientSync {
   Hand hand_;
   std::string algorithm_;
   std::string counts_name_;
+  bool shares_samples_;
   std::map<std::string, std::size_t, std::less<>> numbers_;
   std::vector<std::shared_ptr<bool>> used_;
   std::vector<bool> unused_;  // In this turn.

@@ -78,7 +78,7 @@ class ShardSync : public GradientSync {
     require_same(group, plan_of(units, options, dealing), site);
     shards_.emplace(shards_of(group, options, dealing, hand().rounds, site));
     for (const Unit& unit : units) {
-      Place& place = places_.emplace_back(Place{ShardedUnit(unit, *shards_)});
+      Place& place = places_.emplace_back(Place{ShardedUnit(places_.size(), unit, *shards_)});
       for (std::size_t i = 0; i < unit.parameters.size(); ++i) {
         if (!unit.parameters[i].frozen)
           place.numbers.push_back(enlist(unit.parameters[i].name, place.unit.used(i)));

@@ -7,15 +7,9 @@
 #include "updates.hpp"
 
 namespace rankwise::train {
-namespace {
 
-std::string label(std::string_view what, const Unit& unit) {
-  return detail::shorten(fmt::format("{} of {}", what, unit.name), Tensor::kMaxNameBytes / 2);
-}
-
-}  // namespace
-
-ShardedUnit::ShardedUnit(Unit unit, Shards& shards) : unit_(std::move(unit)), shards_(&shards) {
+ShardedUnit::ShardedUnit(std::size_t number, Unit unit, Shards& shards)
+    : number_(number), unit_(std::move(unit)), shards_(&shards) {
   for (const Flat& flat : flatten(unit_, shards.group.size())) {
     const DType dtype = flat.frozen ? flat.dtype : detail::accumulator_of(flat.dtype);
     Store& store =
@@ -23,12 +17,18 @@ ShardedUnit::ShardedUnit(Unit unit, Shards& shards) : unit_(std::move(unit)), sh
     if (flat.frozen) continue;
     const Tensor sum = Tensor::zeros(shards.sums_each_round ? Shape{flat.shard} : whole_shape(flat),
                                      dtype, shards.device)
-                           .named(label("gradients", unit_));
+                           .named(label("gradients"));
     store.gradient = shards.sums_each_round ? sum : own_slot(sum);
     store.accumulator.emplace(sum, dtype, shards.rounds, shards.tree_order);
   }
   for (std::size_t i = 0; i < unit_.parameters.size(); ++i)
     used_.push_back(std::make_shared<bool>(true));
+}
+
+// Names are compared, and units may share theirs, so the number keeps their shards apart.
+std::string ShardedUnit::label(std::string_view what) const {
+  return detail::shorten(fmt::format("{} of unit {} ({})", what, number_, unit_.name),
+                         Tensor::kMaxNameBytes / 2);
 }
 
 Shape ShardedUnit::whole_shape(const Flat& flat) const {
@@ -76,7 +76,7 @@ void ShardedUnit::initialize(const ShardedDataParallel::Use& fill, const Process
   }
   fill(whole(false));
   for (const Store& store : stores_) {
-    const Tensor values = store.now->values->tensor.named(label("values", unit_));
+    const Tensor values = store.now->values->tensor.named(label("values"));
     all.broadcast(values, 0, site);
     detail::convert(own_slot(values), store.master);
   }
@@ -88,7 +88,7 @@ void ShardedUnit::gather(const CallSite& site) {
     Transient& now = *store.now;
     if (now.values) continue;
     now.values = shards_->weights.take(whole_shape(store.flat), store.flat.dtype, shards_->device);
-    const Tensor values = now.values->tensor.named(label("values", unit_));
+    const Tensor values = now.values->tensor.named(label("values"));
     detail::convert(store.master, own_slot(values));
     now.gathering = shards_->group.iallgather(own_slot(values), values, site);
   }

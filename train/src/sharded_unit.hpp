@@ -27,7 +27,7 @@ struct Shards {
 /// One member's shards of a unit, and the calls that move them. All members make the same ones.
 class ShardedUnit {
  public:
-  ShardedUnit(Unit unit, Shards& shards);
+  ShardedUnit(std::size_t number, Unit unit, Shards& shards);
 
   const Unit& declared() const { return unit_; }
   /// The flag of a parameter that is not frozen.
@@ -76,9 +76,11 @@ class ShardedUnit {
     std::unique_ptr<Transient> now = std::make_unique<Transient>();
   };
 
+  std::string label(std::string_view what) const;
   Shape whole_shape(const Flat& flat) const;
   Tensor own_slot(const Tensor& whole) const;
 
+  std::size_t number_;
   Unit unit_;
   Shards* shards_;
   std::vector<Store> stores_;

@@ -43,6 +43,7 @@ bool is_frozen(const Parameter& parameter) {
 Parameters trainable(const Parameters& parameters) {
   Parameters result;
   std::set<std::string_view> names;
+  std::set<const bool*> flags;
   for (const Parameter& parameter : parameters) {
     const auto& [name, value, gradient, part, used] = parameter;
     if (!names.insert(name).second) refuse(parameter, "the name stands twice");
@@ -50,6 +51,8 @@ Parameters trainable(const Parameters& parameters) {
       refuse(parameter, flaw);
     if (is_frozen(parameter)) continue;
     if (!used) refuse(parameter, "its flag `used` is null");
+    if (!flags.insert(used.get()).second)
+      refuse(parameter, "it shares its flag `used` with another; do not make it from a copy");
     if (gradient.shape() != value.shape() || gradient.dtype() != value.dtype() ||
         gradient.device() != value.device()) {
       refuse(parameter, fmt::format("its value is {}, but its gradient is {}", to_string(value),

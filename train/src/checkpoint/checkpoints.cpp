@@ -83,7 +83,7 @@ fs::path Checkpoints::save(std::int64_t step, const State& state, CallSite site)
   const fs::path draft =
       folder_ / from_first(call, [&] {
         const std::optional<Shelved> latest = latest_in(folder_);
-        if (latest && latest->step > step && !loaded_) {
+        if (latest && latest->step > step && !resumed_) {
           fail_at(
               latest->path,
               fmt::format("it is later than step {}, and to save would prune it in time; resume "
@@ -109,9 +109,10 @@ fs::path Checkpoints::save(std::int64_t step, const State& state, CallSite site)
         for (const std::string& text : shares) manifest.merge(parse_manifest(text, draft));
         write_manifest(manifest, draft);
         name = shelve(draft, step).filename();
-        if (options_.keep > 0) keep_last(folder_, options_.keep);
+        if (options_.keep > 0) keep_last(folder_, options_.keep, just_loaded_);
       },
       undo);
+  just_loaded_.clear();
   return folder_ / call.broadcast(name, 0);
 }
 
@@ -135,7 +136,10 @@ std::int64_t Checkpoints::load(const fs::path& checkpoint, const State& state, C
                             "all members must load the same checkpoint");
   together(call, [&] { reader->fill(state); });
   std::error_code ignored;
-  loaded_ |= fs::equivalent(checkpoint / "..", folder_, ignored);
+  if (fs::equivalent(checkpoint / "..", folder_, ignored)) {
+    resumed_ = true;
+    just_loaded_ = fs::canonical(checkpoint, ignored).filename();
+  }
   return reader->manifest().step;
 }
 

@@ -16,12 +16,12 @@ fs::path find_checkpoint(const fs::path& path) {
 }
 
 void require_replaceable(const fs::path& file) {
+  if (is_checkpoint(file.parent_path()))
+    fail_at(file, "it lies in a checkpoint, and would be pruned with it; name another folder");
   std::error_code ignored;
-  if (!fs::exists(file, ignored)) return;
-  if (!fs::is_regular_file(file, ignored)) fail_at(file, "it is there, and is no plain file");
-  const std::string name = file.filename();
-  if (is_checkpoint(file.parent_path()) && (name == kManifestName || name.starts_with("rank-")))
-    fail_at(file, "it is a part of a checkpoint; name another file");
+  const fs::file_status status = fs::symlink_status(file, ignored);  // A rename replaces a link.
+  if (fs::exists(status) && !fs::is_regular_file(status))
+    fail_at(file, "it is there, and is no plain file");
 }
 
 void copy_tensor(Reader& reader, const Listing& listing, File& file) {

@@ -96,8 +96,11 @@ void discard(const fs::path& draft) noexcept {
   fs::remove_all(draft, ignored);
 }
 
-void keep_last(const fs::path& folder, std::size_t count) {
-  const std::vector<Shelved> all = shelved_in(folder);
+void keep_last(const fs::path& folder, std::size_t count, const fs::path& trusted) {
+  std::vector<Shelved> all = shelved_in(folder);
+  if (all.size() <= count) return;
+  std::stable_partition(all.begin(), all.end() - 1,
+                        [&](const Shelved& one) { return one.path.filename() != trusted; });
   for (std::size_t i = 0; i + count < all.size(); ++i) {
     const fs::path draft = new_draft_in(folder);
     rename_durably(all[i].path, draft);

@@ -25,6 +25,7 @@ fs::path start_draft(const fs::path& folder);
 fs::path shelve(const fs::path& draft, std::int64_t step);
 void discard(const fs::path& draft) noexcept;
 
-void keep_last(const fs::path& folder, std::size_t count);
+/// One with the name `trusted` counts as the last but one.
+void keep_last(const fs::path& folder, std::size_t count, const fs::path& trusted);
 
 }  // namespace rankwise::train

@@ -51,7 +51,8 @@ class Checkpoints {
   ProcessGroup group_;
   std::filesystem::path folder_;
   CheckpointOptions options_;
-  bool loaded_ = false;
+  bool resumed_ = false;
+  std::filesystem::path just_loaded_;  // The next save prunes the later ones before it.
 };
 
 struct ExportOptions {

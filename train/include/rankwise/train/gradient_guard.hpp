@@ -26,7 +26,8 @@ class GradientGuard {
 
  public:
   /// Collective over a group that holds the whole model, such as the world. By their names and
-  /// parts it finds the parameters that are replicas, so that each element counts once.
+  /// parts it finds the parameters that are replicas, so that each element counts once. Replicas
+  /// whose values differ are a MismatchError.
   GradientGuard(ProcessGroup group, const Parameters& parameters, GuardOptions options = {},
                 CallSite site = Here::current());
 

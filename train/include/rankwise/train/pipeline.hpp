@@ -36,6 +36,7 @@ struct Stage {
   /// On the last stage, after `forward`. Returns the number of samples, over which the loss is a
   /// sum.
   std::function<std::int64_t(const MicroBatch&)> loss;
+  /// Only this one may write parameters' gradients: Replicas zero them just before it.
   std::function<void(const MicroBatch&)> backward;
 };
 
