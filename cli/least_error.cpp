@@ -76,7 +76,7 @@ Vector descend(const Problem& problem, Vector x) {
   for (int step = 0; step < kMaxSteps; ++step) {
     const Bowl bowl = bowl_at(problem, x);
     const double before = loss;
-    for (; loss == before && damping < 1e7; damping *= 4) {
+    while (loss == before && damping < 1e7) {
       Matrix damped = bowl.curvature;
       for (std::size_t i = 0; i < x.size(); ++i) damped[i][i] += damping;
       Vector next = solve(std::move(damped), bowl.downhill);
@@ -87,6 +87,7 @@ Vector descend(const Problem& problem, Vector x) {
         x = std::move(next);
         damping /= 16;
       }
+      damping *= 4;
     }
     if (before - loss < 1e-4 * before) break;
   }

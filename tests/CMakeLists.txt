@@ -14,6 +14,9 @@ add_library(test_support OBJECT support/main.cpp support/reference.cpp support/w
 rankwise_compile_options(test_support)
 target_include_directories(test_support PUBLIC support)
 target_link_libraries(test_support PUBLIC gpu_double rankwise::sim doctest::doctest)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 22)
+  target_compile_options(test_support PUBLIC -Wno-c2y-extensions)  # doctest uses __COUNTER__.
+endif()
 
 set(launcher_variables OMPI_COMM_WORLD_RANK PMI_RANK RANK RANKWISE_CONFIG RANKWISE_LOG
   RANKWISE_SECRET RANKWISE_WORLD_SIZE SLURM_PROCID TORCHELASTIC_USE_AGENT_STORE)

@@ -20,6 +20,7 @@ CommHandle& CommHandle::operator=(CommHandle&& other) noexcept {
   return *this;
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the trace replaces bad UTF-8, so it does not throw.
 CommHandle::~CommHandle() {
   if (pending_) rank_->drop(*pending_, std::uncaught_exceptions() > exceptions_at_start_);
 }

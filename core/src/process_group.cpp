@@ -74,6 +74,7 @@ Span::Span(const ProcessGroup& group, std::string_view name) {
   start_ = group.now();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the trace replaces bad UTF-8, so it does not throw.
 Span::~Span() {
   if (rank_) rank_->end_span(std::move(name_), start_);
 }

@@ -42,7 +42,9 @@ std::span<const std::int64_t> shared_rows(const Operation& call) {
 }
 
 const Operation& whole_of(const Operation& part) {
-  return part.part_of == nullptr ? part : whole_of(*part.part_of);
+  const Operation* whole = &part;
+  while (whole->part_of != nullptr) whole = whole->part_of;
+  return *whole;
 }
 
 bool compares_pairs(const Operation& call) {

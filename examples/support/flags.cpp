@@ -25,9 +25,9 @@ void Flags::add(const std::string& name, std::int64_t& value, const std::string&
 
 void Flags::add(const std::string& name, double& value, const std::string& help, double least,
                 double most) {
-  const auto in_range = [=](const std::string& text) {
+  const auto in_range = [range = CLI::Range(least, most)](const std::string& text) {
     const double number = std::strtod(text.c_str(), nullptr);  // CLI::Range lets a NaN pass.
-    return std::isnan(number) ? "it is no number" : CLI::Range(least, most)(text);
+    return std::isnan(number) ? "it is no number" : range(text);
   };
   CLI::Option* option = app_->add_option(name, value, help)->check(in_range);
   if (value >= least) option->capture_default_str();

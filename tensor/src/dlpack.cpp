@@ -66,7 +66,7 @@ struct Loan {
   Tensor tensor;
   std::vector<std::int64_t> shape;
   std::vector<std::int64_t> strides;
-  DLManagedTensor managed{};
+  DLManagedTensor managed{.dl_tensor = {.device = {kDLCPU}}};
 };
 
 }  // namespace

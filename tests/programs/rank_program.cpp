@@ -37,6 +37,7 @@ void sum(const ProcessGroup& world) {
 void fail(const ProcessGroup& world, const std::vector<std::string>& arguments) {
   const std::string how = world.rank() == std::stoi(arguments.at(1)) ? arguments[0] : "";
   world.barrier();
+  // NOLINTNEXTLINE(bugprone-command-processor): the test passes a command.
   if (how == "cut" && std::system(arguments.at(2).c_str()) != 0) throw std::logic_error("no cut");
   std::vector<CommHandle> handles(3);
   for (CommHandle& handle : handles) handle = world.iallreduce(Tensor::zeros({4'000'000}));

@@ -9,7 +9,7 @@ namespace rankwise::test {
 /// RANKWISE_FUZZ_ROUNDS makes a longer run.
 inline int fuzz_rounds() {
   const char* rounds = std::getenv("RANKWISE_FUZZ_ROUNDS");
-  return rounds == nullptr ? 1500 : std::atoi(rounds);
+  return rounds == nullptr ? 1500 : std::stoi(rounds);
 }
 
 /// With one to three random edits.

@@ -117,7 +117,7 @@ void Launcher::perform(Launch& launch, Huddle* huddle) {
   if (seat) turn.emplace(huddle);
 
   track.stream.wait(launch.flight->ready);
-  if (for_nccl.size() < launch.calls.size())
+  if (seat && for_nccl.size() < launch.calls.size())
     queue_peer_copies(*seat, launch, track.stream, options_);
   while (const std::optional<std::vector<Command>> group = plan.next_group()) {
     if (!group->empty()) communicators_.launch(launch.route, track.stream, *group);
