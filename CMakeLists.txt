@@ -4,6 +4,7 @@ project(rankwise VERSION 0.1.0 LANGUAGES CXX
 
 option(RANKWISE_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(RANKWISE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(RANKWISE_BUILD_PYTHON "Build the Python module, as pip does" OFF)
 option(RANKWISE_WERROR "Treat warnings in Rankwise's own code as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -37,6 +38,9 @@ target_link_libraries(rankwise INTERFACE rankwise::run rankwise::train)
 install(TARGETS rankwise EXPORT rankwise-targets)
 
 add_subdirectory(cli)
+if(RANKWISE_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
 if(RANKWISE_BUILD_EXAMPLES)
   add_subdirectory(examples)
 endif()

@@ -1,6 +1,6 @@
 add_subdirectory(tcp)
 add_subdirectory(nccl)
 
-rankwise_library(run src/explore.cpp src/run.cpp src/threads.cpp)
+rankwise_library(run src/connect.cpp src/explore.cpp src/run.cpp src/threads.cpp)
 target_link_libraries(rankwise_run
   PUBLIC rankwise::core PRIVATE rankwise::nccl rankwise::sim rankwise::tcp)

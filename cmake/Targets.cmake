@@ -42,5 +42,6 @@ function(rankwise_executable target)
   add_executable(${target} ${ARGN})
   rankwise_compile_options(${target})
   target_link_libraries(${target} PRIVATE rankwise::rankwise fmt::fmt)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Debug>:-O0>)  # Even under a sanitizer.
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 endfunction()

@@ -2,58 +2,18 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <future>
-#include <numeric>
 
+#include "rankwise/detail/connect.hpp"
 #include "rankwise/detail/cuda.hpp"
 #include "rankwise/detail/launcher.hpp"
 #include "rankwise/detail/rank.hpp"
-#include "rankwise/detail/staging.hpp"
 #include "rankwise/detail/threads.hpp"
-#include "rankwise/detail/window.hpp"
-#include "rankwise/nccl.hpp"
-#include "rankwise/sim.hpp"
-#include "rankwise/tcp.hpp"
 
 namespace rankwise {
 namespace {
-
-using Ranks = std::vector<std::shared_ptr<detail::Rank>>;
-
-Backend find_backend(const Config& config) {
-  if (config.backend == "nccl") return nccl::connect;
-  detail::place(config, config.rank.value_or(0));  // Throws before anyone waits for this rank.
-  if (config.backend == "sim") return sim::connect;
-  if (config.backend == "tcp") return tcp::connect;
-  return config.backends.at(config.backend);
-}
-
-/// The ranks that this process plays.
-Ranks connect(const Config& config) {
-  const std::shared_ptr<detail::Listeners> listeners = detail::find_listeners(config);
-  Primitives primitives = find_backend(config)(config);
-  const auto everyone = std::make_shared<std::vector<int>>(config.world_size.value_or(1));
-  std::iota(everyone->begin(), everyone->end(), 0);
-
-  const std::size_t expected = config.rank ? 1 : everyone->size();
-  if (primitives.size() != expected || std::ranges::any_of(primitives, std::logical_not())) {
-    throw BackendError(
-        fmt::format("the backend \"{}\" must return {} primitives, none of them null",
-                    config.backend, expected));
-  }
-  Ranks ranks;
-  for (auto& primitive : primitives) {
-    const int rank = config.rank.value_or(static_cast<int>(ranks.size()));
-    if (config.backends.contains(config.backend))
-      primitive = detail::with_staging(detail::with_windows(std::move(primitive)), Device::cpu());
-    ranks.push_back(
-        std::make_shared<detail::Rank>(std::move(primitive), config, rank, everyone, listeners));
-  }
-  return ranks;
-}
 
 struct Outcome {
   std::exception_ptr error;
@@ -96,7 +56,7 @@ std::shared_ptr<detail::Rank> connect_one(const Config& config) {
         "\"rank\" says which; start it with `rankwise run` on \"tcp\", or use run()",
         size));
   }
-  std::shared_ptr<detail::Rank> rank = connect(resolved).front();
+  std::shared_ptr<detail::Rank> rank = detail::connect(resolved).front();
   pin_thread(*rank);
   return rank;
 }
@@ -106,8 +66,7 @@ void require_function(const RankMain& rank_main, std::string_view caller) {
 }
 
 void run_world(const Config& config, const RankMain& rank_main, std::atomic<bool>& failed) {
-  if (config.backend == "sim") detail::require_threads(config.world_size.value_or(1));
-  const Ranks ranks = connect(config);
+  const detail::Ranks ranks = detail::connect(config);
   std::vector<Outcome> outcomes(ranks.size());
   const auto play_rank = [&](int i) { outcomes[i] = play(*ranks[i], rank_main, failed); };
   if (ranks.size() == 1) {

@@ -37,6 +37,19 @@ ProcessGroup Rank::make_world() {
   return world;
 }
 
+ProcessGroup Rank::make_group(std::uint64_t key, std::string name, std::vector<int> members) {
+  constexpr std::uint64_t kAboveSplits = std::uint64_t{1} << 46;  // And below the slots' channels.
+  const auto own = std::ranges::find(members, rank_);
+  const auto outside = [&](int rank) { return rank < 0 || rank >= std::ssize(*everyone_); };
+  if (own == members.end() || std::ranges::any_of(members, outside))
+    throw UsageError("a group's members must be ranks of the world, with the caller among them");
+  const auto rank = static_cast<int>(own - members.begin());
+  return ProcessGroup(std::make_shared<Member>(
+      shared_from_this(),
+      Group{kAboveSplits | key % kAboveSplits, std::move(name),
+            std::make_shared<const std::vector<int>>(std::move(members)), rank}));
+}
+
 void Rank::remember(std::string name, const ProcessGroup& group) {
   if (!name.empty() && name != "world") named_.insert_or_assign(std::move(name), group);
 }
@@ -184,6 +197,17 @@ void Rank::elapse(std::chrono::nanoseconds duration) {
   primitive_->elapse(duration);
   tracer_->took(TraceEvent::Kind::Compute, "compute", start, primitive_->now());
   heed_tracer();
+}
+
+// To poll is the one way to pause without a call, so it polls a request that no backend has.
+void Rank::let_others_run() {
+  const auto alone = std::make_shared<const std::vector<int>>(1, rank_);
+  Request nothing({{.group = std::make_shared<const Group>(Group{.members = alone})}}, false);
+  const std::chrono::nanoseconds deadline = primitive().now() + timeout_;
+  primitive_->poll(nothing, deadline);
+  nothing.complete();
+  primitive_->wait(nothing, deadline);
+  require_running();
 }
 
 void Rank::end_span(std::string name, std::chrono::nanoseconds start) {

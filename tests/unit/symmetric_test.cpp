@@ -1,6 +1,7 @@
 // Symmetric memory where backends differ: the simulator's checks, and GPUs.
 
 #include <cmath>
+#include <thread>
 
 #include "testing.hpp"
 
@@ -302,7 +303,10 @@ TEST_CASE("a call behind a stuck kernel ends with the world, which releases the 
     const Caught error = caught<Error>([&] { memory.signal(1, 0, at(6)); });
     CHECK_SAYS(error, peer_throws ? "rank 1 failed: lost" : "job.cpp:6, held up by rank 0");
     hold.release();
-    if (peer_throws) CHECK(pad.to_vector<std::uint64_t>().back() == std::uint64_t{1} << 63);
+    if (!peer_throws) return;
+    // The backend's thread does it, so it may come just after the error.
+    while (pad.to_vector<std::uint64_t>().back() == 0) std::this_thread::yield();
+    CHECK(pad.to_vector<std::uint64_t>().back() == std::uint64_t{1} << 63);
   };
   Config config = on_two_gpus("tcp");
   CHECK_THROWS_AS(run(config, std::bind_front(program, true)), std::range_error);

@@ -52,6 +52,9 @@ class Rank : public std::enable_shared_from_this<Rank> {
 
   /// Called once.
   ProcessGroup make_world();
+  /// A group without a collective, for a framework that has agreed on it already. All members give
+  /// the same key, a hash that no other group of theirs has. `members` count in the world.
+  ProcessGroup make_group(std::uint64_t key, std::string name, std::vector<int> members);
 
   void call(std::vector<Operation> operations);
   CommHandle start(std::vector<Operation> operations);
@@ -77,6 +80,8 @@ class Rank : public std::enable_shared_from_this<Rank> {
   const Stream& exit_stream(Device device) { return exit_streams_.on(device); }
 
   void elapse(std::chrono::nanoseconds duration);
+  /// On the simulator, returns once the others' clocks have caught up. It counts as no call.
+  void let_others_run();
   /// False after the end too.
   bool traced() const { return tracer_ != nullptr; }
   void end_span(std::string name, std::chrono::nanoseconds start);

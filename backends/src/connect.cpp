@@ -1,0 +1,52 @@
+#include "rankwise/detail/connect.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "rankwise/detail/staging.hpp"
+#include "rankwise/detail/threads.hpp"
+#include "rankwise/detail/window.hpp"
+#include "rankwise/nccl.hpp"
+#include "rankwise/sim.hpp"
+#include "rankwise/tcp.hpp"
+
+namespace rankwise::detail {
+namespace {
+
+Backend find_backend(const Config& config) {
+  if (config.backend == "nccl") return nccl::connect;
+  place(config, config.rank.value_or(0));  // Throws before anyone waits for this rank.
+  if (config.backend == "sim") return sim::connect;
+  if (config.backend == "tcp") return tcp::connect;
+  return config.backends.at(config.backend);
+}
+
+}  // namespace
+
+Ranks connect(const Config& config) {
+  if (config.backend == "sim") require_threads(config.world_size.value_or(1));
+  const std::shared_ptr<Listeners> listeners = find_listeners(config);
+  Primitives primitives = find_backend(config)(config);
+  const auto everyone = std::make_shared<std::vector<int>>(config.world_size.value_or(1));
+  std::iota(everyone->begin(), everyone->end(), 0);
+
+  const std::size_t expected = config.rank ? 1 : everyone->size();
+  if (primitives.size() != expected || std::ranges::any_of(primitives, std::logical_not())) {
+    throw BackendError(
+        fmt::format("the backend \"{}\" must return {} primitives, none of them null",
+                    config.backend, expected));
+  }
+  Ranks ranks;
+  for (auto& primitive : primitives) {
+    const int rank = config.rank.value_or(static_cast<int>(ranks.size()));
+    if (config.backends.contains(config.backend))
+      primitive = with_staging(with_windows(std::move(primitive)), Device::cpu());
+    ranks.push_back(
+        std::make_shared<Rank>(std::move(primitive), config, rank, everyone, listeners));
+  }
+  return ranks;
+}
+
+}  // namespace rankwise::detail

@@ -1,0 +1,48 @@
+"""PyTorch on Rankwise. Importing this registers the backend "rankwise" with torch.distributed."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+import torch.distributed as dist
+
+from . import _backend
+
+__all__ = ["elapse", "now", "simulate"]
+
+_Result = TypeVar("_Result")
+
+
+def simulate(
+    world_size: int,
+    fn: Callable[[], _Result] | Callable[[int], _Result] | Callable[[int, int], _Result],
+    *,
+    config: str | os.PathLike[str] | Mapping[str, object] | None = None,
+    per_rank: Iterable[str] = (),
+) -> list[_Result]:
+    """Runs `fn` as each rank of a simulated cluster, and returns its results in rank order.
+
+    `fn` gets the rank and the world's size, as far as it has parameters without defaults. It finds
+    the default group ready, and may call `init_process_group` all the same. `config` is a JSON
+    file or its contents. The installed packages in `per_rank` are imported once for each rank.
+
+    Raises the world's first cause: a `rankwise.Error`, or the very exception that `fn` raised.
+    """
+    from ._simulator import Simulation, as_rank_main
+
+    return Simulation(world_size, config, per_rank).run(as_rank_main(fn))
+
+
+def now() -> float:
+    """This rank's clock in seconds: predicted on the simulator, and else steady."""
+    endpoint = _backend.endpoint_of(dist.group.WORLD)
+    return endpoint.native.now_ns() / 1e9
+
+
+def elapse(seconds: float) -> None:
+    """Declares compute time. Only the simulator acts on it, and it does not really wait."""
+    endpoint = _backend.endpoint_of(dist.group.WORLD)
+    endpoint.block(endpoint.native.elapse_ns, round(seconds * 1e9))
+
+
+_backend.register()

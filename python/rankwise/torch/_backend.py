@@ -1,0 +1,40 @@
+"""The backend "rankwise", as torch.distributed sees it."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from .. import UsageError
+from . import _tcp
+from ._endpoint import Endpoint
+from ._group import Group
+from ._turns import this_rank
+
+NAME = "rankwise"
+
+
+def register() -> None:
+    if NAME not in dist.Backend.backend_list:
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def endpoint_of(default_group: dist.ProcessGroup | None) -> Endpoint:
+    if rank := this_rank():
+        return rank
+    if not isinstance(default_group, Group):
+        raise UsageError('this needs a default group from init_process_group("rankwise")')
+    return default_group.endpoint
+
+
+def _create(options: Any, backend_options: object) -> Group:
+    rank, size, name = options.group_rank, options.group_size, options.group_id
+    if members := list(options.global_ranks_in_group):
+        description = getattr(options, "group_desc", "undefined")
+        label = f"new_group {name}" if description == "undefined" else description
+        group = Group(endpoint_of(dist.group.WORLD), rank, members, name, label)
+    else:
+        endpoint = this_rank() or _tcp.join(options.store, rank, size, options.timeout)
+        endpoint.generation += 1
+        group = Group(endpoint, rank, list(range(size)), name, None)
+    group.barrier().wait()  # As on Gloo, a group is made once all its members have come.
+    return group

@@ -1,0 +1,305 @@
+"""torch.distributed's calls, in terms of the library's."""
+
+# PyTorch's stubs give these methods the overloads of its own bindings.
+# mypy: disable-error-code="override, assignment"
+
+import hashlib
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import UsageError, _core
+from .._core import Kind
+from ._buffers import Buffers
+from ._endpoint import Call, Endpoint, Work
+from ._private import private
+from ._site import text
+
+_SUM = dist.ReduceOp(dist.ReduceOp.SUM)
+
+
+class Group(dist.ProcessGroup):
+    # PyTorch asks these of a group's backend, which is the group itself.
+    supports_coalescing = False
+    supports_splitting = False
+
+    def __init__(
+        self, endpoint: Endpoint, rank: int, members: list[int], name: str, label: str | None
+    ) -> None:
+        """`members` count in the world. Errors show `label`, which the default group has not."""
+        super().__init__(rank, len(members))
+        self.endpoint = endpoint
+        self._rank = rank
+        self._members = members
+        self._name = name
+        self._label = label
+        self._generation = endpoint.generation
+        self._native = endpoint.native.world if label is None else self._make_native(label, 0)
+        self._by_tag = {0: self._native}
+        self._coalesced: list[Work] | None = None
+
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        calls = []
+        for tensor in tensors:
+            if tensor.is_sparse:
+                self._allreduce_sparse(tensor, opts)
+                continue
+            buffers = self._reducing(opts, tensor)
+            calls += self._submit(Kind.ALLREDUCE, opts, buffers, buffers.update(tensor))
+        return self._work(calls, tensors)
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
+        (tensor,) = tensors
+        buffers = self._reducing(opts, tensor)
+        data = buffers.update(tensor) if self._rank == opts.rootRank else buffers.read(tensor)
+        return self._work(
+            self._submit(Kind.REDUCE, opts, buffers, data, peer=opts.rootRank), tensors
+        )
+
+    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        (tensor,) = tensors
+        buffers, root = Buffers(), getattr(opts, "rootRank", 0)
+        data = buffers.read(tensor) if self._rank == root else buffers.write(tensor)
+        return self._work(self._submit(Kind.BROADCAST, opts, buffers, data, peer=root), tensors)
+
+    def allgather(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        calls = []
+        for targets, tensor in zip(outputs, inputs, strict=True):
+            buffers = Buffers()
+            whole, counts = buffers.write_all(self._one_each(targets))
+            source = buffers.read(tensor)
+            calls += self._submit(
+                Kind.ALLGATHER, opts, buffers, source, whole, rows=_uneven(counts)
+            )
+        return self._work(calls, [target for targets in outputs for target in targets])
+
+    def allgather_coalesced(
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        return self.allgather([list(column) for column in zip(*outputs, strict=True)], inputs, opts)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [tensor], opts)
+
+    def all_gather_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        calls = []
+        for output, tensor in zip(outputs, inputs, strict=True):
+            buffers = Buffers()
+            source, target = buffers.read(tensor), buffers.write(output)
+            calls += self._submit(Kind.ALLGATHER, opts, buffers, source, target)
+        return self._work(calls, outputs)
+
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
+    ) -> Work:
+        calls = []
+        for output, sources in zip(outputs, inputs, strict=True):
+            buffers = self._reducing(opts, output)
+            whole, counts = buffers.read_all(self._one_each(sources))
+            target = buffers.write(output)
+            calls += self._submit(
+                Kind.REDUCE_SCATTER, opts, buffers, whole, target, rows=_uneven(counts)
+            )
+        return self._work(calls, outputs)
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        calls = []
+        for output, tensor in zip(outputs, inputs, strict=True):
+            buffers = self._reducing(opts, tensor)
+            source, target = buffers.read(tensor), buffers.write(output)
+            calls += self._submit(Kind.REDUCE_SCATTER, opts, buffers, source, target)
+        return self._work(calls, outputs)
+
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
+        buffers, root = Buffers(), opts.rootRank
+        targets = self._one_each(outputs[0], even=True) if self._rank == root else []
+        whole = buffers.write_all(targets)[0] if targets else None
+        calls = self._submit(Kind.GATHER, opts, buffers, buffers.read(inputs[0]), whole, root)
+        return self._work(calls, targets)
+
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
+        buffers, root = Buffers(), opts.rootRank
+        whole = buffers.write(output) if self._rank == root else None
+        calls = self._submit(Kind.GATHER, opts, buffers, buffers.read(tensor), whole, root)
+        return self._work(calls, [] if whole is None else [output])
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
+        buffers, root = Buffers(), opts.rootRank
+        sources = self._one_each(inputs[0], even=True) if self._rank == root else []
+        whole = buffers.read_all(sources)[0] if sources else None
+        calls = self._submit(Kind.SCATTER, opts, buffers, whole, buffers.write(outputs[0]), root)
+        return self._work(calls, outputs)
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Work:
+        buffers = Buffers()
+        source, sent = buffers.read_all(self._one_each(inputs))
+        target, received = buffers.write_all(self._one_each(outputs))
+        calls = self._submit(Kind.ALLTOALL, opts, buffers, source, target, 0, sent, received)
+        return self._work(calls, outputs)
+
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        opts: Any = None,
+    ) -> Work:
+        # Always the uneven call, since one member may give the splits that another leaves out.
+        buffers = Buffers()
+        source, target = buffers.read(tensor), buffers.write(output)
+        if source.data_ptr() == target.data_ptr():
+            source = source.data.clone()
+        sent, received = self._counts(tensor, input_splits), self._counts(output, output_splits)
+        calls = self._submit(Kind.ALLTOALL, opts, buffers, source, target, 0, sent, received)
+        return self._work(calls, [output])
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._work(self._submit(Kind.BARRIER, opts, Buffers()), [])
+
+    def monitored_barrier(self, timeout: object = None, wait_all_ranks: bool = False) -> None:
+        self.barrier().wait()
+
+    def send(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
+        buffers = Buffers()
+        calls = self._submit(Kind.SEND, None, buffers, buffers.read(tensors[0]), peer=peer, tag=tag)
+        return self._work(calls, tensors)
+
+    def recv(self, tensors: list[Tensor], peer: int, tag: int = 0) -> Work:
+        buffers = Buffers()
+        calls = self._submit(
+            Kind.RECV, None, buffers, buffers.write(tensors[0]), peer=peer, tag=tag
+        )
+        return self._work(calls, tensors)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+        raise UsageError("a receive needs its `src`: as on NCCL, there is no wildcard source")
+
+    allreduce_coalesced = allreduce
+    # The same calls in older releases.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def shutdown(self) -> None:
+        if self._label is None:
+            error = sys.exception()
+            self.endpoint.destroy(error if isinstance(error, Exception) else None)
+
+    def abort(self) -> None:
+        self.endpoint.block(self.endpoint.native.fail, "it aborted a process group")
+
+    def getBackendName(self) -> str:
+        return "rankwise"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def getGroupDesc(self) -> str:
+        return self._label or "default_pg"
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        """monitored_barrier needs one. With one at the start, PyTorch would look for a backend."""
+        known = private("torch.distributed.distributed_c10d", "_world").pg_names
+        return [torch.device("cpu")] if self in known else []
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalesced = []
+
+    def _end_coalescing(self, device: torch.device) -> Work:
+        works, self._coalesced = self._coalesced or [], None
+        return self._work([call for work in works for call in work.calls], [])
+
+    def _make_native(self, label: str, tag: int) -> _core.Group:
+        identity = repr((self._generation, self._name, self._members, tag))
+        key = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:8])
+        return self.endpoint.native.group(key, text(label), self._members)
+
+    def _submit(
+        self,
+        kind: Kind,
+        opts: Any,
+        buffers: Buffers,
+        source: Tensor | None = None,
+        target: Tensor | None = None,
+        peer: int = 0,
+        rows: Sequence[int] = (),
+        recv_rows: Sequence[int] = (),
+        tag: int = 0,
+    ) -> list[Call]:
+        """The call, unless it has finished. Each tag's transfers have a group of their own."""
+        if tag not in self._by_tag:
+            self._by_tag[tag] = self._make_native(f"{self._label or 'world'}, tag {tag}", tag)
+        blocking = not getattr(opts, "asyncOp", True)
+        call = self.endpoint.submit(
+            self._by_tag[tag], kind, buffers, source, target, peer, rows, recv_rows, blocking
+        )
+        if blocking and len(self._members) > 1:
+            self.endpoint.end_dropped()
+        return [] if call is None else [call]
+
+    def _work(self, calls: list[Call], outputs: list[Tensor]) -> Work:
+        work = Work(self.endpoint, calls, outputs, alone=len(self._members) == 1)
+        if self._coalesced is not None:
+            self._coalesced.append(work)
+        return work
+
+    def _reducing(self, opts: Any, tensor: Tensor) -> Buffers:
+        op = _SUM if opts is None else opts.reduceOp
+        return Buffers().reducing(op, tensor.dtype, len(self._members))
+
+    def _one_each(self, tensors: list[Tensor], even: bool = False) -> list[Tensor]:
+        counts = [tensor.numel() for tensor in tensors]
+        if len(counts) != len(self._members) or (even and _uneven(counts)):
+            raise UsageError(
+                f"the list needs {len(self._members)} tensors{' of one size' if even else ''}, "
+                f"one for each member, but its sizes are {counts}"
+            )
+        return tensors
+
+    def _counts(self, tensor: Tensor, splits: Sequence[int]) -> list[int]:
+        """The elements in each split of rows."""
+        size, rows = len(self._members), tensor.shape[0] if tensor.dim() else 1
+        if not splits and rows % size:
+            raise UsageError(f"all_to_all_single: {rows} rows cannot be split evenly in {size}")
+        row = math.prod(tensor.shape[1:]) * (2 if tensor.is_complex() else 1)
+        return [split * row for split in splits or [rows // size] * size]
+
+    def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> None:
+        """It travels dense, and the result has the entries that any member has."""
+        own = tensor.detach().coalesce()
+        dense = own.to_dense()
+        present = dense.new_zeros(own.shape[: own.sparse_dim()], dtype=torch.bool)
+        present[tuple(own.indices())] = True
+        self.allreduce([dense], opts).wait()
+        self.allreduce([present]).wait()
+        with torch.no_grad():
+            total = torch.sparse_coo_tensor(
+                present.nonzero().T, dense[present], own.shape, check_invariants=False
+            )
+            tensor.copy_(total.coalesce())
+
+
+def _uneven(counts: list[int]) -> list[int]:
+    """Empty if they are all the same."""
+    return counts if len(set(counts)) > 1 else []

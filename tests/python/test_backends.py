@@ -1,0 +1,69 @@
+"""Every case, on the simulator and on TCP."""
+
+from pathlib import Path
+
+import collectives
+import pytest
+import torch
+import training
+from rankwise.torch import simulate
+
+
+def name_of(case):
+    return case.__name__
+
+
+@pytest.fixture(scope="module")
+def real(torchrun, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("results")
+    done = torchrun(4, Path(__file__).with_name("under_torchrun.py"), folder)
+    assert done.returncode == 0, done.stderr
+    return [torch.load(folder / f"{rank}.pt") for rank in range(4)]
+
+
+def flat(results):
+    """Texts and None stand apart, as assert_close takes no texts."""
+    if isinstance(results, list | tuple):
+        return [leaf for result in results for leaf in flat(result)]
+    return [torch.tensor(list(repr(results).encode())) if not torch.is_tensor(results) else results]
+
+
+@pytest.mark.parametrize("case", collectives.LIKE_GLOO, ids=name_of)
+def test_both_give_what_gloo_gives(case, real):
+    gloo, tcp = (
+        [rank[backend, name_of(case)] for rank in real] for backend in ("gloo", "rankwise")
+    )
+    for ours in (simulate(4, case), tcp):
+        torch.testing.assert_close(flat(ours), flat(gloo), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("case", collectives.BY_HAND + training.CASES, ids=name_of)
+def test_cases_that_check_themselves(case, real):
+    assert simulate(4, case) == [rank["rankwise", name_of(case)] for rank in real]
+
+
+def test_a_mismatch_on_tcp_names_the_lines_and_a_crash_its_rank(torchrun, tmp_path):
+    (tmp_path / "job.py").write_text(
+        """import os, torch, torch.distributed as dist, rankwise.torch
+def attempt(work):
+    dist.init_process_group("rankwise")
+    try:
+        try:
+            work(dist.get_rank())
+        except rankwise.Error as error:
+            open(f"errors{dist.get_rank()}", "a").write(f"{type(error).__name__} {error}\\n")
+        finally:
+            dist.destroy_process_group()
+    except ZeroDivisionError:
+        pass
+attempt(lambda rank: dist.all_reduce(torch.ones(2 + rank)))
+attempt(lambda rank: dist.barrier() if rank == 0 else 1 / 0)
+dist.init_process_group("rankwise")
+dist.all_reduce(torch.ones(1), async_op=True)  # The exit waits for it.
+"""
+    )
+    done = torchrun(2, "job.py", cwd=tmp_path)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    errors = (tmp_path / "errors0").read_text()
+    assert errors.startswith("MismatchError") and "job.py:13" in errors
+    assert "PeerError rank 1 failed: ZeroDivisionError" in errors

@@ -1,0 +1,196 @@
+"""Mistakes, faults, time and traces."""
+
+import inspect
+import json
+import pickle
+import threading
+import time
+
+import pytest
+import rankwise
+import torch
+import torch.distributed as dist
+from rankwise.torch import elapse, now, simulate
+from torch.nn.parallel import DistributedDataParallel
+
+
+def line_of(function, text):
+    lines, first = inspect.getsourcelines(function)
+    return f"test_diagnosis.py:{first + next(i for i, line in enumerate(lines) if text in line)}"
+
+
+def failure(kind, size, function, **options):
+    with pytest.raises(kind) as caught:
+        simulate(size, function, **options)
+    return caught.value
+
+
+def test_a_deadlock_gives_each_ranks_own_line():
+    def program(rank):
+        if rank == 0:
+            dist.send(torch.ones(2), 1)
+        else:
+            dist.barrier()
+
+    error = failure(rankwise.DeadlockError, 2, program)
+    assert line_of(program, "dist.send") in str(error) and line_of(program, "barrier") in str(error)
+    assert error.ranks == pickle.loads(pickle.dumps(error)).ranks == [0, 1]
+
+
+def test_a_call_within_ddp_is_put_down_to_the_users_line():
+    def program(rank):
+        model = DistributedDataParallel(torch.nn.Linear(2, 2))
+        for _ in range(2 if rank == 0 else 1):
+            model(torch.ones(2)).sum().backward()
+
+    assert line_of(program, "backward") in str(failure(rankwise.DeadlockError, 2, program))
+
+
+def test_a_mismatch_blames_the_odd_rank():
+    def program(rank):
+        dist.all_reduce(torch.ones(3 if rank == 2 else 4))
+
+    error = failure(rankwise.MismatchError, 4, program)
+    assert error.ranks == [2] and line_of(program, "all_reduce") in str(error)
+
+
+def test_a_group_that_only_some_make_is_a_deadlock_there():
+    def program(rank):
+        if rank == 0:
+            dist.new_group([0])
+        dist.new_group([0, 1])
+
+    assert line_of(program, "[0, 1]") in str(failure(rankwise.DeadlockError, 2, program))
+
+
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_write_in_flight_is_a_race(waits):
+    def program():
+        tensor = torch.ones(3)
+        work = dist.all_reduce(tensor, async_op=True)
+        tensor.zero_()
+        return waits and work.wait()
+
+    assert line_of(program, "all_reduce") in str(failure(rankwise.RaceError, 2, program))
+
+
+@pytest.mark.parametrize("strided", [False, True])
+def test_a_read_before_the_wait_finds_no_result(strided):
+    def program():
+        tensor = torch.ones(2, 2).T if strided else torch.ones(2, 2)
+        work = dist.all_reduce(tensor, async_op=True)
+        early = tensor.sum().item()
+        work.wait()
+        return early == tensor.sum().item()
+
+    assert simulate(2, program) == [False, False]
+
+
+def test_the_users_own_exception_comes_back_as_it_is():
+    mine = KeyError("caf\udce9")
+
+    def program(rank):
+        try:
+            if rank == 1:
+                dist.irecv(torch.ones(1), 0)
+                raise mine
+            dist.barrier()
+        finally:
+            dist.destroy_process_group()
+
+    assert failure(KeyError, 3, program) is mine
+
+
+def test_bad_arguments_leave_the_group_usable():
+    def program():
+        for text, call in [
+            ("no wildcard", lambda: dist.recv(torch.ones(1))),
+            ("not reduced", lambda: dist.all_reduce(torch.ones(1).to(torch.float8_e5m2))),
+            ("needs 2 tensors", lambda: dist.all_gather([torch.ones(1)], torch.ones(1))),
+            ("split evenly", lambda: dist.all_to_all_single(torch.ones(3), torch.ones(3))),
+            ("no meta", lambda: dist.all_reduce(torch.ones(1, device="meta"))),
+            ("test_diagnosis.py", lambda: dist.all_reduce(torch.ones(1), dist.ReduceOp.BXOR)),
+        ]:
+            with pytest.raises(rankwise.UsageError, match=text):
+                call()
+        dist.barrier()
+
+    simulate(2, program)
+
+
+def test_a_call_from_another_thread_is_refused():
+    def in_thread():
+        with pytest.raises(rankwise.UsageError, match="from a thread that it started"):
+            dist.barrier()
+        refusals.append(dist.get_rank())
+
+    def program():
+        thread = threading.Thread(target=in_thread)
+        thread.start()
+        thread.join()
+
+    refusals = []
+    simulate(2, program)
+    assert sorted(refusals) == [0, 1]
+
+
+def test_faults_come_from_the_config():
+    def program():
+        dist.barrier()
+        dist.all_reduce(torch.ones(1))
+
+    config = {"sim": {"faults": [{"kind": "crash", "rank": 2, "at_call": 3}]}}
+    error = failure(rankwise.PeerError, 4, program, config=config)
+    assert error.ranks == [2] and line_of(program, "all_reduce") in str(error)
+    assert "timeuot" in str(failure(rankwise.ConfigError, 2, program, config={"timeuot": 1}))
+
+
+def test_a_sleep_counts_on_the_clock():
+    def program(rank):
+        time.sleep(0.05 * rank)
+        dist.barrier()
+
+    assert failure(rankwise.TimeoutError, 2, program, config={"timeout": "10ms"}).ranks == [1]
+
+
+def test_time_and_traces_come_from_the_config(tmp_path):
+    def program(rank):
+        elapse(1 + rank)
+        dist.all_reduce(torch.ones(250_000))
+        return now()
+
+    cluster = {"ranks_per_node": 1, "nic": {"bandwidth": 1e6}}
+    file = tmp_path / "world.json"
+    file.write_text(json.dumps({"trace": str(tmp_path / "run.json"), "sim": {"cluster": cluster}}))
+    assert simulate(2, program, config=file) == pytest.approx([3, 3], rel=0.01)
+    assert line_of(program, "all_reduce") in (tmp_path / "run.json").read_text()
+
+
+def test_ddp_reduces_buckets_while_the_backward_pass_goes_on():
+    def step_time(compute):
+        def program():
+            layers = [torch.nn.Linear(500, 500, bias=False) for _ in range(4)]
+            for layer in layers:
+                layer.weight.register_hook(lambda _: elapse(compute))
+            model = DistributedDataParallel(torch.nn.Sequential(*layers), bucket_cap_mb=0.9)
+            for _ in range(3):
+                start = now()
+                model(torch.ones(500)).sum().backward()
+            return now() - start
+
+        cluster = {"ranks_per_node": 1, "nic": {"bandwidth": 1e6}}
+        return simulate(2, program, config={"sim": {"cluster": cluster}})[0]
+
+    assert (step_time(0), step_time(1)) == pytest.approx((4, 5), abs=0.1)
+
+
+def test_what_the_machine_lacks_is_named(monkeypatch):
+    import torch.distributed._symmetric_memory as symmetric
+
+    assert "symmetric memory" in str(failure(rankwise.BackendError, 2, lambda: symmetric.empty(4)))
+    if not torch.cuda.is_available():
+        error = failure(rankwise.BackendError, 2, lambda: torch.ones(1).cuda())
+        assert "needs CUDA, and this machine has none" in str(error)
+    monkeypatch.delattr(dist.distributed_c10d, "_new_process_group_helper")
+    error = failure(rankwise.BackendError, 2, lambda: None)
+    assert "_new_process_group_helper" in str(error) and torch.__version__ in str(error)

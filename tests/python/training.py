@@ -1,0 +1,138 @@
+"""Rank programs for 4 ranks. Each trains in parallel and alone, and compares the weights."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
+from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.parallel import DistributedDataParallel
+
+CASES = []
+
+
+def case(function):
+    CASES.append(function)
+    return function
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 7), nn.Linear(7, 5))
+
+
+def batch(step):
+    data = torch.randn(2, 8, 5, generator=torch.Generator().manual_seed(step))
+    return data[0], data[1]
+
+
+def train(model, part=0, parts=1):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
+    for step in range(3):
+        inputs, targets = (tensor.chunk(parts)[part] for tensor in batch(step))
+        optimizer.zero_grad()
+        mse_loss(model(inputs), targets).backward()
+        optimizer.step()
+    return [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+
+
+@case
+def ddp(rank, size):
+    for options in (
+        {},
+        {"bucket_cap_mb": 1e-5, "gradient_as_bucket_view": True},
+        {"find_unused_parameters": True},
+        {"static_graph": True},
+    ):
+        model = DistributedDataParallel(network(), **options)
+        torch.testing.assert_close(train(model, rank, size), train(network()))
+    model = DistributedDataParallel(network(), bucket_cap_mb=1e-5)
+    model.register_comm_hook(None, default_hooks.allreduce_hook)
+    torch.testing.assert_close(train(model, rank, size), train(network()))
+
+
+@case
+def ddp_with_uneven_inputs(rank, size):
+    model = DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    start = model.module.weight.item()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    with model.join():
+        for _ in range(rank + 1):
+            optimizer.zero_grad()
+            model(torch.ones(1)).backward()
+            optimizer.step()
+    torch.testing.assert_close(
+        model.module.weight.item(), start - (4 + 3 + 2 + 1) / 4, atol=1e-6, rtol=0
+    )
+
+
+@case
+def fsdp2(rank, size):
+    for shape, names in (((4,), ("shard",)), ((2, 2), ("replicate", "shard"))):
+        mesh, model = init_device_mesh("cpu", shape, mesh_dim_names=names), network()
+        for module in (model[0], model[2], model):
+            fully_shard(module, mesh=mesh)
+        torch.testing.assert_close(train(model, rank, size), train(network()))
+
+
+@case
+def fsdp2_with_tensor_parallelism(rank, size):
+    mesh, model = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), network()
+    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    fully_shard(model, mesh=mesh["dp"])
+    torch.testing.assert_close(train(model, rank // 2, 2), train(network()))
+
+
+@case
+def dtensor(rank, size):
+    mesh = init_device_mesh("cpu", (2, 2))
+    five = torch.arange(5.0)
+    twice = distribute_tensor(five, mesh, [Shard(0), Shard(0)])
+    assert twice.to_local().tolist() == [[0, 1], [2], [3], [4]][rank]
+    torch.testing.assert_close(twice.full_tensor(), five)
+
+    a, b = batch(0)
+    product = distribute_tensor(a, mesh, [Shard(0), Shard(1)]) @ distribute_tensor(
+        b.T, mesh, [Replicate(), Shard(0)]
+    )
+    assert product.placements == (Shard(0), Partial())
+    torch.testing.assert_close(
+        product.redistribute(mesh, [Shard(1), Shard(0)]).full_tensor(), a @ b.T
+    )
+
+
+@case
+def sharded_loss(rank, size):
+    whole, labels = batch(0)[0].T.contiguous(), torch.arange(5)
+    logits = distribute_tensor(whole, init_device_mesh("cpu", (4,)), [Shard(1)]).requires_grad_()
+    with loss_parallel():
+        cross_entropy(logits, labels).backward()
+    cross_entropy(whole.requires_grad_(), labels).backward()
+    torch.testing.assert_close(logits.grad.full_tensor(), whole.grad)
+
+
+@case
+def pipelining(rank, size):
+    torch.manual_seed(0)
+    whole = nn.Sequential(*(nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(size)))
+    inputs, targets = batch(0)
+    own = [copy.deepcopy(whole[rank]) for _ in range(2)]
+    mse_loss(whole(inputs), targets).backward()
+    for layer, kind in zip(own, (ScheduleGPipe, Schedule1F1B), strict=True):
+        schedule = kind(PipelineStage(layer, rank, size, torch.device("cpu")), 4, loss_fn=mse_loss)
+        schedule.step(
+            *([inputs] if rank == 0 else []), target=targets if rank == size - 1 else None
+        )
+        torch.testing.assert_close(layer[0].weight.grad, whole[rank][0].weight.grad)
+    dist.barrier()
