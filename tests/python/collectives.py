@@ -164,7 +164,8 @@ def groups(rank, size):
         dist.destroy_process_group(odd)
     if rank < 3:
         dist.broadcast(copy, 2, most)
-        dist.monitored_barrier(most)
+        if torch.__version__ >= (2, 16):  # Earlier ones allow it only under Gloo's name.
+            dist.monitored_barrier(most)
     return total, copy, dist.get_rank(most)
 
 

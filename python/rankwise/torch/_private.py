@@ -7,7 +7,7 @@ import torch
 
 from .. import BackendError
 
-TESTED = "2.9 and 2.16"
+TESTED = "2.13 and 2.16"
 
 
 def private(module: str, path: str) -> Any:
