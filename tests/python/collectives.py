@@ -203,6 +203,18 @@ def functional_collectives(rank, size):
 
 
 @like_gloo
+def the_groups_own_methods(rank, size):
+    world, tensors = dist.group.WORLD, [values(rank, 1, 2) + rank for _ in range(4)]
+    gathered = [torch.zeros(1, 2) for _ in range(size)]
+    world.allreduce(tensors[0]).wait()
+    world.allreduce([tensors[1]], ReduceOp.MAX).wait()
+    world.broadcast(tensors[2], 1).wait()
+    world.allgather(gathered, tensors[3]).wait()
+    world.reduce(tensors[3], 2, ReduceOp.MIN).wait()
+    return tensors[: 4 if rank == 2 else 3], gathered
+
+
+@like_gloo
 def sparse(rank, size):
     tensor = torch.sparse_coo_tensor(
         [[rank, 5, 5]], values(rank, 3, 2), (7, 2), check_invariants=True

@@ -54,16 +54,18 @@ def attempt(work):
             open(f"errors{dist.get_rank()}", "a").write(f"{type(error).__name__} {error}\\n")
         finally:
             dist.destroy_process_group()
-    except ZeroDivisionError:
+    except (ZeroDivisionError, SystemExit):
         pass
 attempt(lambda rank: dist.all_reduce(torch.ones(2 + rank)))
 attempt(lambda rank: dist.barrier() if rank == 0 else 1 / 0)
+attempt(lambda rank: dist.barrier() if rank == 0 else exit("bad data"))
 dist.init_process_group("rankwise")
-dist.all_reduce(torch.ones(1), async_op=True)  # The exit waits for it.
+dist.all_reduce(torch.ones(1 + dist.get_rank()), async_op=True)  # The exit waits for it.
 """
     )
     done = torchrun(2, "job.py", cwd=tmp_path)
-    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == 1 and "float32[2]  job.py:17" in done.stderr, done.stderr
     errors = (tmp_path / "errors0").read_text()
     assert errors.startswith("MismatchError") and "job.py:13" in errors
     assert "PeerError rank 1 failed: ZeroDivisionError" in errors
+    assert "PeerError rank 1 failed: SystemExit: bad data" in errors

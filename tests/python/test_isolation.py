@@ -3,10 +3,12 @@
 import io
 import logging
 import os
+import pickle
 import random
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -16,6 +18,8 @@ import rankwise
 import torch
 import torch.distributed as dist
 from rankwise.torch import simulate
+from torch.distributed import init_process_group
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.data import DataLoader
 
 
@@ -109,7 +113,7 @@ def test_threads_and_children_see_their_ranks_variables():
 def test_any_backend_may_be_named(backend):
     def program(rank):
         torch.cuda.set_device(rank)
-        dist.init_process_group(backend, device_id=torch.device("cuda", rank))
+        init_process_group(backend, device_id=torch.device("cuda", rank))
         total = torch.tensor(rank)
         dist.all_reduce(total, group=dist.new_group())
         return total.item(), dist.get_backend()
@@ -134,7 +138,10 @@ def test_waits_for_a_store_or_a_file_let_the_others_run(tmp_path):
             (tmp_path / "flag").touch()
         while rank == 2 and not (tmp_path / "flag").exists():
             time.sleep(0.001)
-        return dist.PrefixStore("other", store).add("count", 1) > 0 and store.get("key")
+        dist.PrefixStore("other", store).add("count", 1)
+        while store.add("other/count", 0) < 4:
+            pass
+        return store.get("key")
 
     assert simulate(4, program) == [b"value"] * 4
     with pytest.raises(rankwise.TimeoutError, match=r"no rank set .*never"):
@@ -168,6 +175,43 @@ def test_a_data_loaders_workers_belong_to_their_rank():
         return seen
 
     assert simulate(2, program) == [[("0", 0)] * 2, [("1", 1)] * 2]
+
+
+def test_a_shared_package_gives_each_its_own_submodule(tmp_path, monkeypatch):
+    def program():
+        from shared_parent import child
+
+        dist.barrier()
+        return child.RANK, shared_parent.child.RANK
+
+    (tmp_path / "shared_parent").mkdir()
+    (tmp_path / "shared_parent/__init__.py").touch()
+    (tmp_path / "shared_parent/child.py").write_text("import os\nRANK = os.environ['RANK']")
+    monkeypatch.syspath_prepend(tmp_path)
+    import shared_parent
+
+    assert simulate(3, program) == [(r, r) for r in "012"]
+    assert not hasattr(shared_parent, "child")
+
+
+def test_a_rank_may_remove_its_working_folder():
+    def program():
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+        dist.barrier()
+
+    before = os.getcwd()
+    simulate(2, program)
+    assert os.getcwd() == before
+
+
+def test_a_pickled_dtensor_serves_in_a_later_run():
+    def make():
+        return distribute_tensor(torch.arange(3.0), dist.init_device_mesh("cpu", (2,)), [Shard(0)])
+
+    stored = simulate(2, lambda: pickle.dumps(make()))
+    sums = simulate(2, lambda rank: (make() + pickle.loads(stored[rank])).full_tensor().tolist())
+    assert sums == [[0, 2, 4]] * 2
 
 
 def test_an_interrupt_unwinds_the_ranks():

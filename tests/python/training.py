@@ -64,17 +64,24 @@ def ddp(rank, size):
 
 @case
 def ddp_with_uneven_inputs(rank, size):
-    model = DistributedDataParallel(nn.Linear(1, 1, bias=False))
-    start = model.module.weight.item()
-    optimizer = torch.optim.SGD(model.parameters(), lr=1)
-    with model.join():
-        for _ in range(rank + 1):
-            optimizer.zero_grad()
-            model(torch.ones(1)).backward()
-            optimizer.step()
-    torch.testing.assert_close(
-        model.module.weight.item(), start - (4 + 3 + 2 + 1) / 4, atol=1e-6, rtol=0
-    )
+    for by_all, expected in ((True, (4 + 3 + 2 + 1) / 4), (False, 4)):
+        model = DistributedDataParallel(nn.Linear(1, 1), find_unused_parameters=by_all)
+        start = model.module.weight.item()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        with model.join(divide_by_initial_world_size=by_all):
+            for _ in range(rank + 1):
+                optimizer.zero_grad()
+                model(torch.ones(1)).backward()
+                optimizer.step()
+        assert abs(start - model.module.weight.item() - expected) < 1e-5
+
+
+@case
+def compiled(rank, size):
+    plus_rank = torch.compile(lambda x: x + dist.get_rank(), backend="eager")
+    assert plus_rank(torch.zeros(1)).item() == rank
+    model = torch.compile(DistributedDataParallel(network()), backend="eager")
+    torch.testing.assert_close(train(model, rank, size), train(network()))
 
 
 @case

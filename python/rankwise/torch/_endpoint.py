@@ -124,6 +124,7 @@ class Work(dist.Work):
     ) -> None:
         super().__init__()
         self.calls = calls
+        self.source = -1  # Of a receive.
         self._endpoint = endpoint
         self._outputs = outputs
         self._alone = alone
@@ -146,6 +147,11 @@ class Work(dist.Work):
     def is_success(self) -> bool:
         return self.is_completed()
 
+    def _source_rank(self) -> int:
+        return self.source
+
+    source_rank = _source_rank
+
     def result(self) -> list[Tensor]:
         self.wait()
         return self._outputs
@@ -159,12 +165,19 @@ class Work(dist.Work):
             def complete() -> None:
                 future.set_result(self.result())
 
-            if _is_ddp(sys._getframe().f_back):
+            if self.calls and _is_ddp(sys._getframe().f_back):
                 engine = private("torch.autograd", "Variable._execution_engine")
                 engine.queue_callback(complete)
             else:
                 complete()
         return self._future
+
+
+def failure_in(error: BaseException | None) -> BaseException | None:
+    """An exit with status 0 is none. Another may have been made of an error, which says more."""
+    if not isinstance(error, SystemExit):
+        return error
+    return None if error.code in (None, 0) else error.__context__ or error
 
 
 def _is_ddp(caller: Any) -> bool:

@@ -4,6 +4,7 @@
 # mypy: disable-error-code="override, assignment"
 
 import hashlib
+import itertools
 import math
 import sys
 from collections.abc import Sequence
@@ -16,13 +17,22 @@ from torch import Tensor
 from .. import UsageError, _core
 from .._core import Kind
 from ._buffers import Buffers
-from ._endpoint import Call, Endpoint, Work
+from ._endpoint import Call, Endpoint, T, Work, failure_in
 from ._private import private
-from ._site import text
+from ._site import frames, text
 
-_SUM = dist.ReduceOp(dist.ReduceOp.SUM)
+Tensors = Tensor | list[Tensor]
 
 
+def _hidden_from_the_compiler(cls: type[T]) -> type[T]:
+    """torch.compile cannot trace into the calls, as it cannot into any backend's."""
+    for name, method in list(vars(cls).items()):
+        if getattr(method, "__annotations__", {}).get("return") is Work and name != "_work":
+            setattr(cls, name, torch.compiler.disable(method))
+    return cls
+
+
+@_hidden_from_the_compiler
 class Group(dist.ProcessGroup):
     # PyTorch asks these of a group's backend, which is the group itself.
     supports_coalescing = False
@@ -43,34 +53,32 @@ class Group(dist.ProcessGroup):
         self._by_tag = {0: self._native}
         self._coalesced: list[Work] | None = None
 
-    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        calls = []
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        calls, tensors = [], _listed(tensors)
         for tensor in tensors:
             if tensor.is_sparse:
                 self._allreduce_sparse(tensor, opts)
                 continue
             buffers = self._reducing(opts, tensor)
             calls += self._submit(Kind.ALLREDUCE, opts, buffers, buffers.update(tensor))
-        return self._work(calls, tensors)
+        work = self._work(calls, tensors)
+        if calls and _called_by("notify_join_context"):
+            self._join_work = work  # DDP holds it in C++, without its Python half.
+        return work
 
-    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:
-        (tensor,) = tensors
-        buffers = self._reducing(opts, tensor)
-        data = buffers.update(tensor) if self._rank == opts.rootRank else buffers.read(tensor)
-        return self._work(
-            self._submit(Kind.REDUCE, opts, buffers, data, peer=opts.rootRank), tensors
-        )
+    def reduce(self, tensors: Tensors, opts: Any, op: object = None) -> Work:
+        (tensor,), root = _listed(tensors), _root(opts)
+        buffers = self._reducing(opts if op is None else op, tensor)
+        data = buffers.update(tensor) if self._rank == root else buffers.read(tensor)
+        return self._work(self._submit(Kind.REDUCE, opts, buffers, data, peer=root), [tensor])
 
-    def broadcast(self, tensors: list[Tensor], opts: Any = None) -> Work:
-        (tensor,) = tensors
-        buffers, root = Buffers(), getattr(opts, "rootRank", 0)
+    def broadcast(self, tensors: Tensors, opts: Any = 0) -> Work:
+        (tensor,), root, buffers = _listed(tensors), _root(opts), Buffers()
         data = buffers.read(tensor) if self._rank == root else buffers.write(tensor)
-        return self._work(self._submit(Kind.BROADCAST, opts, buffers, data, peer=root), tensors)
+        return self._work(self._submit(Kind.BROADCAST, opts, buffers, data, peer=root), [tensor])
 
-    def allgather(
-        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
-    ) -> Work:
-        calls = []
+    def allgather(self, outputs: list[Any], inputs: Tensors, opts: Any = None) -> Work:
+        calls, outputs, inputs = [], _nested(outputs), _listed(inputs)
         for targets, tensor in zip(outputs, inputs, strict=True):
             buffers = Buffers()
             whole, counts = buffers.write_all(self._one_each(targets))
@@ -98,10 +106,8 @@ class Group(dist.ProcessGroup):
             calls += self._submit(Kind.ALLGATHER, opts, buffers, source, target)
         return self._work(calls, outputs)
 
-    def reduce_scatter(
-        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
-    ) -> Work:
-        calls = []
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Any], opts: Any = None) -> Work:
+        calls, outputs, inputs = [], _listed(outputs), _nested(inputs)
         for output, sources in zip(outputs, inputs, strict=True):
             buffers = self._reducing(opts, output)
             whole, counts = buffers.read_all(self._one_each(sources))
@@ -124,21 +130,23 @@ class Group(dist.ProcessGroup):
             calls += self._submit(Kind.REDUCE_SCATTER, opts, buffers, source, target)
         return self._work(calls, outputs)
 
-    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Work:
-        buffers, root = Buffers(), opts.rootRank
+    def gather(self, outputs: list[Any], inputs: Tensors, opts: Any) -> Work:
+        outputs, inputs = _nested(outputs), _listed(inputs)
+        buffers, root = Buffers(), _root(opts)
         targets = self._one_each(outputs[0], even=True) if self._rank == root else []
         whole = buffers.write_all(targets)[0] if targets else None
         calls = self._submit(Kind.GATHER, opts, buffers, buffers.read(inputs[0]), whole, root)
         return self._work(calls, targets)
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any) -> Work:
-        buffers, root = Buffers(), opts.rootRank
+        buffers, root = Buffers(), _root(opts)
         whole = buffers.write(output) if self._rank == root else None
         calls = self._submit(Kind.GATHER, opts, buffers, buffers.read(tensor), whole, root)
         return self._work(calls, [] if whole is None else [output])
 
-    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Work:
-        buffers, root = Buffers(), opts.rootRank
+    def scatter(self, outputs: Tensors, inputs: list[Any], opts: Any) -> Work:
+        outputs, inputs = _listed(outputs), _nested(inputs)
+        buffers, root = Buffers(), _root(opts)
         sources = self._one_each(inputs[0], even=True) if self._rank == root else []
         whole = buffers.read_all(sources)[0] if sources else None
         calls = self._submit(Kind.SCATTER, opts, buffers, whole, buffers.write(outputs[0]), root)
@@ -184,7 +192,9 @@ class Group(dist.ProcessGroup):
         calls = self._submit(
             Kind.RECV, None, buffers, buffers.write(tensors[0]), peer=peer, tag=tag
         )
-        return self._work(calls, tensors)
+        work = self._work(calls, tensors)
+        work.source = peer
+        return work
 
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
         raise UsageError("a receive needs its `src`: as on NCCL, there is no wildcard source")
@@ -199,8 +209,7 @@ class Group(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         if self._label is None:
-            error = sys.exception()
-            self.endpoint.destroy(error if isinstance(error, Exception) else None)
+            self.endpoint.destroy(failure_in(sys.exception()))
 
     def abort(self) -> None:
         self.endpoint.block(self.endpoint.native.fail, "it aborted a process group")
@@ -265,7 +274,9 @@ class Group(dist.ProcessGroup):
         return work
 
     def _reducing(self, opts: Any, tensor: Tensor) -> Buffers:
-        op = _SUM if opts is None else opts.reduceOp
+        op = getattr(opts, "reduceOp", opts)
+        if type(op) is not dist.ReduceOp:
+            op = dist.ReduceOp(op if isinstance(op, dist.ReduceOp.RedOpType) else dist.ReduceOp.SUM)
         return Buffers().reducing(op, tensor.dtype, len(self._members))
 
     def _one_each(self, tensors: list[Tensor], even: bool = False) -> list[Tensor]:
@@ -298,6 +309,25 @@ class Group(dist.ProcessGroup):
                 present.nonzero().T, dense[present], own.shape, check_invariants=False
             )
             tensor.copy_(total.coalesce())
+
+
+# PyTorch's methods also take a tensor for a list of one, and a root or an op for the options.
+
+
+def _listed(tensors: Tensors) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else tensors
+
+
+def _nested(lists: list[Any]) -> list[list[Tensor]]:
+    return [lists] if lists and isinstance(lists[0], Tensor) else lists
+
+
+def _root(opts: Any) -> int:
+    return opts if isinstance(opts, int) else int(opts.rootRank)
+
+
+def _called_by(function: str) -> bool:
+    return any(f.f_code.co_name == function for f in itertools.islice(frames(sys._getframe()), 9))
 
 
 def _uneven(counts: list[int]) -> list[int]:

@@ -29,14 +29,21 @@ class Modules:
                 own[name] = sys.modules.pop(name)
             else:
                 self._shared.add(name)
+        for name, module in own.items():
+            parent, child = _place_in_parent(name)
+            if parent.get(child) is module:
+                del parent[child]
         return own, {name: _LOCKS.pop(name) for name in own.keys() & _LOCKS.keys()}
 
     def load(self, saved: tuple[dict[str, ModuleType], dict[str, Any]]) -> None:
+        for name, module in saved[0].items():
+            parent, child = _place_in_parent(name)
+            parent.setdefault(child, module)
         sys.modules.update(saved[0])
         _LOCKS.update({name: lock for name, lock in saved[1].items() if lock() is not None})
 
     def restore(self) -> None:
-        sys.modules.update(self._hidden)
+        self.load((self._hidden, {}))
 
     def note_call(self) -> None:
         """A package that blocks while it is being imported must do so on every rank."""
@@ -87,6 +94,12 @@ class Modules:
             return False
         places = [file] if isinstance(file, str) else _folders_of(attributes.get("__spec__"))
         return any(origin(place) == "user" for place in places)
+
+
+def _place_in_parent(name: str) -> tuple[dict[str, object], str]:
+    """Where a shared package has that module, for `from package import module`."""
+    parent, _, child = name.rpartition(".")
+    return getattr(sys.modules.get(parent), "__dict__", {}), child
 
 
 def _folders_of(spec: object) -> list[str]:

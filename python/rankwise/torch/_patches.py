@@ -31,6 +31,10 @@ _mesh_ids = itertools.count(1)
 
 
 class Patches(contextlib.ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._wrappers: dict[int, object] = {}  # By the original's id.
+
     def replace(self, owner: object, name: str, value: object) -> None:
         if name in vars(owner):
             self.callback(setattr, owner, name, vars(owner)[name])
@@ -49,6 +53,16 @@ class Patches(contextlib.ExitStack):
             return original(*args, **kwargs)
 
         self.replace(owner, name, wrapper)
+        self._wrappers[id(original)] = wrapper
+
+    def reach_imported_names(self) -> None:
+        """A test's module may have done `from torch.cuda import set_device` long before."""
+        for module in list(sys.modules.values()):
+            names = getattr(module, "__dict__", {})
+            if isinstance(file := names.get("__file__"), str) and origin(file) == "user":
+                for name, value in list(names.items()):
+                    if id(value) in self._wrappers:
+                        self.replace(module, name, self._wrappers[id(value)])
 
     def wrap_private(self, module: str, name: str, within_rank: Callable[..., Any]) -> None:
         private(module, name)
@@ -86,7 +100,7 @@ def patch_python(patches: Patches) -> None:
 
 
 def _may_hold_a_lock() -> bool:
-    """PyTorch's compiler and a package's import hold locks that another rank would block on."""
+    """PyTorch and a package's import may hold locks that another rank would block on."""
     for frame in frames(sys._getframe()):
         whose = origin(frame.f_code.co_filename)
         if whose == "user":
@@ -179,10 +193,16 @@ class _Worlds:
 
 
 class _MeshId:
-    """Equal meshes share entries in DTensor's caches, so no two ranks' may compare equal."""
+    """Goes into a mesh's hash, so that no two ranks share an entry of DTensor's caches.
+
+    The mesh keeps PyTorch's own value, so a pickled one belongs to whoever loads it.
+    """
+
+    def __get__(self, mesh: object, owner: type) -> object:
+        return getattr(private(_C10D, "_world"), "mesh_id", None)
 
     def __set__(self, mesh: object, value: object) -> None:
-        vars(mesh)["_thread_id"] = getattr(private(_C10D, "_world"), "mesh_id", value)
+        vars(mesh)["_thread_id"] = value
 
 
 def patch_devices(patches: Patches) -> None:

@@ -17,14 +17,13 @@ import torch.distributed as dist
 
 from .. import BackendError, ConfigError, Error, UsageError, _core
 from . import _environ, _patches, _state
-from ._endpoint import T
+from ._endpoint import T, failure_in
 from ._modules import Modules
 from ._private import private
 from ._site import call_site
 from ._turns import SimulatedRank, Slot, Turns, adopt, this_rank
 
 _one_at_a_time = threading.Lock()
-os.register_at_fork(after_in_child=lambda: _leave_turns())
 
 
 @dataclass
@@ -74,6 +73,9 @@ class Simulation:
             _patches.patch_python(patches)
             _patches.patch_distributed(patches, self._config.timeout_ns / 1e9)
             _patches.patch_devices(patches)
+            patches.reach_imported_names()
+            # Compiled code has its rank as a constant, and is cached for all who share a function.
+            patches.enter_context(torch.compiler.set_stance("force_eager"))
             loggers, modules = _state.Loggers(), Modules(self._per_rank)
             patches.callback(modules.restore)
             patches.replace(logging, "getLogger", loggers.watching(logging.getLogger))
@@ -168,7 +170,7 @@ def _until_exit(rank: SimulatedRank, main: Callable[[], T]) -> T | None:
     try:
         result = main()
     except SystemExit as end:
-        if end.code not in (None, 0):
+        if failure_in(end):
             raise
     while rank.exit_calls:
         rank.exit_calls.pop()()
@@ -181,9 +183,10 @@ def _leave_turns() -> None:
         rank.thread = None
 
 
+os.register_at_fork(after_in_child=_leave_turns)
+
+
 def _load(config: str | os.PathLike[str] | Mapping[str, object] | None) -> _core.Config:
-    if isinstance(config, str) and config.lstrip().startswith("{"):
-        return _core.Config.parse(config)
     if isinstance(config, str | os.PathLike):
         return _core.Config.load(config)
     return _core.Config.parse(json.dumps(dict(config or {}), default=os.fspath))

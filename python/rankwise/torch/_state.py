@@ -1,6 +1,7 @@
 """The state of the process that each simulated rank has for itself."""
 
 import builtins
+import contextlib
 import logging
 import os
 import random
@@ -25,10 +26,11 @@ def slots() -> list[Slot]:
         _attribute(builtins, "print"),
         Slot(lambda: tuple(sys.argv), lambda argv: setattr(sys, "argv", list(argv))),
         Slot(lambda: sys.modules["__main__"], lambda main: sys.modules.update(__main__=main)),
-        Slot(os.getcwd, os.chdir),
+        Slot(_working_folder, _enter),
         Slot(random.getstate, random.setstate),
         Slot(torch.get_rng_state, torch.set_rng_state),
         Slot(torch.get_default_dtype, torch.set_default_dtype),
+        Slot(torch.is_anomaly_enabled, lambda on: torch.set_anomaly_enabled(on, True)),
         _once_imported("torch.distributed.tensor._random", "_rng_tracker"),
         _once_imported("torch.distributed._shard.api", "_CURRENT_PROCESS_GROUP"),
         _dtensor_handlers(),
@@ -48,6 +50,18 @@ def seed(world_seed: int, rank: int) -> None:
     torch.default_generator.manual_seed(random.getrandbits(32))
     if torch.cuda.is_available():
         torch.cuda.manual_seed_all(random.getrandbits(32))
+
+
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
+
+
+def _enter(folder: str) -> None:
+    with contextlib.suppress(FileNotFoundError):  # It was a temporary one.
+        os.chdir(folder)
 
 
 def _attribute(owner: object, name: str) -> Slot:

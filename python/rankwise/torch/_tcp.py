@@ -5,13 +5,14 @@ import multiprocessing.util
 import os
 import socket
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from .. import Error, UsageError, _core
-from ._endpoint import Endpoint, T
+from ._endpoint import Endpoint, T, failure_in
 
 _LONGEST = timedelta(days=365)
 
@@ -39,7 +40,13 @@ class TcpEndpoint(Endpoint):
                 self.close(error)
 
     def _exit(self) -> None:
-        self.destroy(getattr(sys, "last_value", None))
+        try:
+            self.destroy(failure_in(sys.exception() or getattr(sys, "last_value", None)))
+        except Error:  # Python would print it, and still exit with status 0.
+            traceback.print_exc()
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(1)
 
 
 def join(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Endpoint:
