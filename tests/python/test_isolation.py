@@ -221,6 +221,8 @@ def test_an_interrupt_unwinds_the_ranks():
         while True:
             dist.barrier()
 
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
     with pytest.raises(KeyboardInterrupt):
         simulate(2, program)
+    signal.signal(signal.SIGINT, before)
     assert simulate(2, dist.get_rank) == [0, 1]
