@@ -31,6 +31,7 @@ add_subdirectory(core)
 add_subdirectory(sim)
 add_subdirectory(backends)
 add_subdirectory(train)
+rankwise_release_level(-O2 rankwise_core rankwise_nccl rankwise_run rankwise_tcp)
 
 add_library(rankwise INTERFACE)
 add_library(rankwise::rankwise ALIAS rankwise)

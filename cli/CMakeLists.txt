@@ -12,7 +12,5 @@ target_link_libraries(rankwise_cli PRIVATE rankwise_tools Boost::headers CLI11::
 target_compile_definitions(rankwise_cli PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 target_compile_options(rankwise_cli PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 set_target_properties(rankwise_cli PROPERTIES OUTPUT_NAME rankwise)
-foreach(target rankwise_cli rankwise_tools)  # -O3 would gain nothing here, and is slow to compile.
-  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O1>)
-endforeach()
+rankwise_release_level(-O1 rankwise_cli rankwise_tools)
 install(TARGETS rankwise_cli)

@@ -38,6 +38,13 @@ function(rankwise_library name)
   install(DIRECTORY include/ TYPE INCLUDE PATTERN detail EXCLUDE)
 endfunction()
 
+# For code without hot loops, where -O3 only takes longer to compile.
+function(rankwise_release_level level)
+  foreach(target IN LISTS ARGN)
+    target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:${level}>)
+  endforeach()
+endfunction()
+
 function(rankwise_executable target)
   add_executable(${target} ${ARGN})
   rankwise_compile_options(${target})

@@ -41,6 +41,9 @@ function(rankwise_test_program target)
   target_link_libraries(${target} PRIVATE test_support)
   # Tests are long to compile and quick to run.
   target_compile_options(${target} PRIVATE -O0 $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
+  if("$ENV{CI}")  # One unit is quickest from scratch, and batches after a change.
+    set_target_properties(${target} PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+  endif()
 endfunction()
 
 # One suite for every backend.
