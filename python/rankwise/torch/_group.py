@@ -18,7 +18,7 @@ from .. import UsageError, _core
 from .._core import Kind
 from ._buffers import Buffers
 from ._endpoint import Call, Endpoint, T, Work, failure_in
-from ._private import private
+from ._private import C10D, private
 from ._site import frames, text
 
 Tensors = Tensor | list[Tensor]
@@ -49,8 +49,7 @@ class Group(dist.ProcessGroup):
         self._name = name
         self._label = label
         self._generation = endpoint.generation
-        self._native = endpoint.native.world if label is None else self._make_native(label, 0)
-        self._by_tag = {0: self._native}
+        self._by_tag = {0: endpoint.native.world if label is None else self._make_native(label, 0)}
         self._coalesced: list[Work] | None = None
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
@@ -226,7 +225,7 @@ class Group(dist.ProcessGroup):
     @property
     def _device_types(self) -> list[torch.device]:
         """monitored_barrier needs one. With one at the start, PyTorch would look for a backend."""
-        known = private("torch.distributed.distributed_c10d", "_world").pg_names
+        known = private(C10D, "_world").pg_names
         return [torch.device("cpu")] if self in known else []
 
     def _get_backend(self, device: torch.device) -> Any:

@@ -19,12 +19,11 @@ import torch.distributed as dist
 
 from .. import BackendError, UsageError
 from ._backend import NAME
-from ._private import private
+from ._private import C10D, private
 from ._site import call_site, frames, origin
 from ._store import Store
 from ._turns import SimulatedRank, adopt, this_rank
 
-_C10D = "torch.distributed.distributed_c10d"
 _SYMMETRIC = "torch.distributed._symmetric_memory"
 _NO_TABLES = ("default_pg", "_default_pg", "pg_config_info")  # Among the attributes of `_world`.
 _mesh_ids = itertools.count(1)
@@ -111,13 +110,14 @@ def _may_hold_a_lock() -> bool:
 
 
 def patch_distributed(patches: Patches, timeout: float) -> None:
-    c10d = importlib.import_module(_C10D)
+    c10d = importlib.import_module(C10D)
     isolate = private("torch._C._distributed_c10d", "_set_thread_isolation_mode")
     isolate(True)
     patches.callback(isolate, False)
-    patches.replace(c10d, "_world", _Worlds(private(_C10D, "_world")))
-    patches.replace(dist.device_mesh.DeviceMesh, "_thread_id", _MeshId())
-    patches.wrap_private(_C10D, "_new_process_group_helper", _new_group)
+    worlds = _Worlds(private(C10D, "_world"))
+    patches.replace(c10d, "_world", worlds)
+    patches.replace(dist.device_mesh.DeviceMesh, "_thread_id", _MeshId(worlds))
+    patches.wrap_private(C10D, "_new_process_group_helper", _new_group)
     for module in (c10d, dist):
         patches.wrap(module, "init_process_group", _init_process_group)
 
@@ -163,7 +163,7 @@ def _new_group(rank: SimulatedRank, make: Any, /, *args: Any, **kwargs: Any) -> 
     asked, given["backend"], given["device_id"] = given["backend"], dist.Backend(NAME), None
     group, store = make(*bound.args, **bound.kwargs)
     if store is not None and asked != dist.Backend.UNDEFINED:
-        private(_C10D, "_world").pg_map[group] = asked, store
+        private(C10D, "_world").pg_map[group] = asked, store
     return group, store
 
 
@@ -198,8 +198,11 @@ class _MeshId:
     The mesh keeps PyTorch's own value, so a pickled one belongs to whoever loads it.
     """
 
+    def __init__(self, worlds: _Worlds) -> None:
+        self._worlds = worlds
+
     def __get__(self, mesh: object, owner: type) -> object:
-        return getattr(private(_C10D, "_world"), "mesh_id", None)
+        return getattr(self._worlds, "mesh_id", None)
 
     def __set__(self, mesh: object, value: object) -> None:
         vars(mesh)["_thread_id"] = value

@@ -8,6 +8,7 @@ import torch
 from .. import BackendError
 
 TESTED = "2.13 and 2.16"
+C10D = "torch.distributed.distributed_c10d"
 
 
 def private(module: str, path: str) -> Any:

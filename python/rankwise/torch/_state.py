@@ -80,11 +80,10 @@ def _once_imported(module: str, name: str) -> Slot:
 
 def _dtensor_handlers() -> Slot:
     """`loss_parallel` adds to them for the length of a block, and a block may hold calls."""
-    built_in: dict[object, Any] = {}
 
     def handlers() -> dict[object, Any]:
         dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
-        return getattr(getattr(dtensor, "_op_dispatcher", None), "_custom_op_handlers", built_in)
+        return getattr(getattr(dtensor, "_op_dispatcher", None), "_custom_op_handlers", {})
 
     def save() -> dict[object, Any]:
         return {
