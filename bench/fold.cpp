@@ -8,6 +8,7 @@
 #include <chrono>
 #include <vector>
 
+#include "median.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace {
@@ -35,8 +36,7 @@ double speed_over_memcpy(DType dtype, ReduceOp op, int count, InstructionSet set
     });
     ratio = copying / seconds([&] { detail::fold_unchecked(inputs, out, op, count, set); });
   }
-  std::ranges::sort(ratios);
-  return ratios[ratios.size() / 2];
+  return median(ratios);
 }
 
 }  // namespace

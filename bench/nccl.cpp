@@ -12,6 +12,7 @@
 #include <cstdio>
 #include <rankwise/rankwise.hpp>
 
+#include "median.hpp"
 #include "rankwise/detail/nccl_library.hpp"
 
 namespace {
@@ -35,11 +36,6 @@ double microseconds_a_call(const ProcessGroup& world, int calls, Queue queue) {
   double time = std::chrono::duration<double, std::micro>(world.now() - start).count() / calls;
   world.allreduce(Tensor::wrap(std::span(&time, 1)), ReduceOp::Max);
   return time;
-}
-
-double median(std::vector<double> times) {
-  std::ranges::sort(times);
-  return times[times.size() / 2];
 }
 
 void race(const ProcessGroup& world, const Load& load, bool small) {

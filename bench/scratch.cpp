@@ -47,8 +47,7 @@ void measure(const ProcessGroup& world) {
     world.scatter(in, out.slice(0, share), 0);
     world.alltoall(in, in);
     send_early(world, in, out);
-    double growth = peak_mebibytes() - before;
-    world.allreduce(Tensor::wrap(std::span(&growth, 1)), ReduceOp::Max);
+    const double growth = max_across(world, peak_mebibytes() - before);
     if (world.rank() > 0) continue;
     fmt::print("{} ranks, tensors of {:.0f} MiB: at most {:.1f} MiB more\n", world.size(),
                static_cast<double>(in.bytes()) / (1 << 20), growth);

@@ -19,6 +19,8 @@
 #include <thread>
 #include <vector>
 
+#include "median.hpp"
+
 namespace {
 
 using namespace rankwise;
@@ -47,11 +49,6 @@ Cost measure(const Contestant& contestant) {
   }
   return {std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(),
           static_cast<double>(usage.ru_maxrss) / 1024};
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
 }
 
 void race(std::string_view title, const Contestant& ours, const Contestant& peer) {

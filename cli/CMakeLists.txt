@@ -1,7 +1,7 @@
 # What `calibrate` and `report` are made of, apart so that tests can call it.
 add_library(rankwise_tools STATIC
-  analysis.cpp calibrate.cpp fit.cpp least_error.cpp measurements.cpp nccl_log.cpp report.cpp
-  sweeps.cpp text.cpp timeline.cpp timeline_svg.cpp)
+  analysis.cpp calibrate.cpp files.cpp fit.cpp least_error.cpp measurements.cpp nccl_log.cpp
+  report.cpp sweeps.cpp text.cpp timeline.cpp timeline_svg.cpp words.cpp)
 rankwise_compile_options(rankwise_tools)
 target_include_directories(rankwise_tools PUBLIC .)
 target_link_libraries(rankwise_tools

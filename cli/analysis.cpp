@@ -122,11 +122,9 @@ class Analyser {
   /// A rank may be late only because it waited itself, so those that waited much are passed over.
   /// Where all wait alike, there is no straggler.
   std::optional<Straggler> find_straggler() {
-    double life = 0;
-    for (const auto& [rank, budget] : analysis_.ranks) life += budget.compute + budget.exposed();
     double suffered = 0;
     for (const auto& [rank, time] : suffered_) suffered += time;
-    if (suffered < kNoticeable * life) return std::nullopt;
+    if (suffered < kNoticeable * analysis_.life()) return std::nullopt;
 
     const double usual = suffered / static_cast<double>(analysis_.ranks.size());
     std::optional<Straggler> found;

@@ -44,6 +44,12 @@ struct Analysis {
   std::vector<SiteCost> sites;  ///< The most exposed first.
   std::map<std::string, double> spans;
   std::optional<Straggler> straggler;
+
+  double life() const {
+    double sum = 0;
+    for (const auto& [rank, budget] : ranks) sum += budget.compute + budget.exposed();
+    return sum;
+  }
 };
 
 Analysis analyse(const Timeline& timeline);

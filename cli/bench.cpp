@@ -9,10 +9,12 @@
 #include <array>
 #include <rankwise/rankwise.hpp>
 
+#include "files.hpp"
+#include "measurements.hpp"
 #include "rankwise/detail/launcher.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/detail/units.hpp"
-#include "text.hpp"
+#include "rankwise/errors.hpp"
 
 namespace rankwise::cli {
 namespace {
@@ -58,7 +60,8 @@ constexpr std::array<Op, 11> kOps{{
 }};
 
 const Op& find_op(const std::string& name) {
-  const auto* op = std::ranges::find(kOps, name, &Op::name);
+  const std::optional<CallKind> kind = parse_op(name);
+  const auto* op = std::ranges::find(kOps, kind ? op_name(*kind) : "", &Op::name);
   if (op != kOps.end()) return *op;
   std::vector<std::string_view> names(kOps.size());
   std::ranges::transform(kOps, names.begin(), &Op::name);

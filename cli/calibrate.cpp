@@ -8,8 +8,9 @@
 #include <map>
 #include <tuple>
 
+#include "files.hpp"
 #include "fit.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/errors.hpp"
 #include "sweeps.hpp"
 #include "text.hpp"
@@ -101,6 +102,9 @@ std::string errors_text(const std::vector<Sweep>& sweeps) {
 }  // namespace
 
 void calibrate(const Calibration& calibration) {
+  require_apart(calibration.output, calibration.files);
+  require_apart(calibration.svg, calibration.files);
+  require_apart(calibration.svg, {calibration.output, calibration.like});
   Rows rows = read_all(calibration);
   auto [like, like_name] = starting_point(calibration.like, rows);
   like.ranks_per_node = calibration.ranks_per_node.value_or(like.ranks_per_node);

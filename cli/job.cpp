@@ -81,7 +81,7 @@ Ending run_ranks(const Job& job, int size, Variables common) {
 
 }  // namespace
 
-int launch(const Job& job) {
+int run_job(const Job& job) {
   const Config config = job.config_file.empty() ? Config() : Config::load(job.config_file);
   const int size = job.ranks.value_or(config.world_size.value_or(1));
   if (config.world_size.value_or(size) != size) {

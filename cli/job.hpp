@@ -16,6 +16,6 @@ struct Job {
 };
 
 /// Runs the job to its end, and returns the exit status.
-int launch(const Job& job);
+int run_job(const Job& job);
 
 }  // namespace rankwise::cli

@@ -5,13 +5,14 @@
 
 #include "bench.hpp"
 #include "calibrate.hpp"
+#include "files.hpp"
 #include "job.hpp"
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/launcher.hpp"
+#include "rankwise/detail/units.hpp"
 #include "rankwise/errors.hpp"
 #include "rankwise/train/checkpoints.hpp"
 #include "report.hpp"
-#include "text.hpp"
 
 namespace {
 
@@ -27,7 +28,7 @@ rankwise::Config resolved_for_check(const rankwise::Config& config) {
   return resolved;
 }
 
-int check_config(const std::string& file) {
+void check_config(const std::string& file) {
   using namespace rankwise;
   const Config config = Config::load(file);
   try {
@@ -35,7 +36,29 @@ int check_config(const std::string& file) {
   } catch (const ConfigError& error) {
     throw ConfigError(fmt::format("{}: {}", file, error.what()));
   }
-  return 0;
+}
+
+/// In decimal digits, where CLI11 would take 010 for 8.
+CLI::Validator count_from(int least) {
+  const auto check = [least](std::string& text) -> std::string {
+    const std::int64_t count = rankwise::detail::parse_integer(text).value_or(-1);
+    if (count < least || count > rankwise::detail::kMaxWorldSize) {
+      return fmt::format("{} is no whole number from {} to {}", text, least,
+                         rankwise::detail::kMaxWorldSize);
+    }
+    text = std::to_string(count);
+    return "";
+  };
+  return {check, ""};
+}
+
+void add_config(CLI::App& command, std::string& file) {
+  // An unset variable in a script must not start the default world.
+  const auto named = [](const std::string& name) { return name.empty() ? "it is empty" : ""; };
+  command.add_option("--config", file, "The world's JSON file")
+      ->type_name("FILE")
+      ->envname("RANKWISE_CONFIG")
+      ->check(named);
 }
 
 CLI::App* add_calibrate(CLI::App& app, rankwise::cli::Calibration& options) {
@@ -45,11 +68,13 @@ CLI::App* add_calibrate(CLI::App& app, rankwise::cli::Calibration& options) {
   command->add_option("-o,--output", options.output, "The cluster file (default: standard output)");
   command->add_option("--like", options.like,
                       "The preset or file to start from (default: the nearest preset)");
-  command->add_option("--ranks-per-node", options.ranks_per_node, "For tables, which do not say")
-      ->check(CLI::Range(1, rankwise::detail::kMaxWorldSize));
+  command
+      ->add_option("--ranks-per-node", options.ranks_per_node,
+                   "The ranks on a node, for tables that do not say")
+      ->transform(count_from(1));
   command->add_option("--op", options.op, "The call, for logs that do not tell");
   command->add_flag("--keep-bandwidths", options.keep_bandwidths,
-                    "Fit only what software makes of them");
+                    "Fit only the latencies and the software's constants");
   command->add_flag("--leave-out", options.leave_out, "Judge each sweep by a fit without it");
   command->add_option("--svg", options.svg, "Plot measured and predicted times to this file");
   return command;
@@ -61,14 +86,13 @@ int dispatch(int argc, char** argv) {
   app.require_subcommand(1);
 
   rankwise::cli::Job job;
-  int ranks = 0;
   CLI::App* run = app.add_subcommand("run", "Start a program's ranks on this host");
-  run->add_option("-n", ranks, "Number of ranks (default: the config's world_size, or 1)")
-      ->check(CLI::Range(1, rankwise::detail::kMaxWorldSize));
-  run->add_option("--config", job.config_file, "The world's JSON file")->envname("RANKWISE_CONFIG");
+  run->add_option("-n", job.ranks, "Number of ranks (default: the config's world_size, or 1)")
+      ->transform(count_from(1));
+  add_config(*run, job.config_file);
   run->add_option("--max-restarts", job.max_restarts,
                   "Start all ranks anew this often after a failure")
-      ->check(CLI::Range(0, 1'000'000));
+      ->transform(count_from(0));
   run->add_flag("--prefix-output", job.prefix_output, "Begin each line of output with its rank");
   run->add_option("PROGRAM", job.command, "After --: the program and its arguments");
   run->positionals_at_end();
@@ -80,8 +104,7 @@ int dispatch(int argc, char** argv) {
   rankwise::cli::Bench bench;
   CLI::App* timing =
       app.add_subcommand("bench", "Time a call at several sizes; on sim, predict it");
-  timing->add_option("--config", bench.config_file, "The world's JSON file")
-      ->envname("RANKWISE_CONFIG");
+  add_config(*timing, bench.config_file);
   timing->add_option("--op", bench.op, "A collective's name, or sendrecv")->capture_default_str();
   timing->add_option("--sizes", bench.sizes, "In bytes, as 8,64KiB,1GiB")
       ->delimiter(',')
@@ -110,7 +133,7 @@ int dispatch(int argc, char** argv) {
                             : end;
   CLI11_PARSE(app, static_cast<int>(dashes - argv), argv);
 
-  if (*check) return check_config(file);
+  if (*check) check_config(file);
   if (*timing) rankwise::cli::run_bench(bench);
   if (*calibrate) rankwise::cli::calibrate(calibration);
   if (*report) rankwise::cli::report(file, svg);
@@ -123,8 +146,7 @@ int dispatch(int argc, char** argv) {
     throw std::runtime_error("name the program after \"--\": rankwise run -n 4 -- PROGRAM ARGS...");
   }
   job.command.assign(dashes + 1, end);
-  if (ranks > 0) job.ranks = ranks;
-  return rankwise::cli::launch(job);
+  return rankwise::cli::run_job(job);
 }
 
 }  // namespace

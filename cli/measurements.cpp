@@ -6,10 +6,12 @@
 #include <cmath>
 #include <map>
 
+#include "files.hpp"
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/signature.hpp"
-#include "rankwise/detail/tensor_support.hpp"
-#include "text.hpp"
+#include "rankwise/detail/text.hpp"
+#include "rankwise/errors.hpp"
+#include "words.hpp"
 
 namespace rankwise::cli {
 namespace {
@@ -21,6 +23,8 @@ std::vector<std::string_view> cells_of(std::string_view line) {
   for (std::string_view& cell : cells) {
     const std::vector<std::string_view> words = words_of(cell);
     if (words.size() <= 1) cell = words.empty() ? "" : words.front();
+    if (cell.size() >= 2 && cell.front() == '"' && cell.back() == '"')
+      cell = cell.substr(1, cell.size() - 2);
   }
   return cells;
 }
@@ -123,9 +127,7 @@ std::optional<CallKind> parse_op(std::string_view name) {
 }
 
 std::vector<Measurement> read_measurements(const std::string& file, std::optional<CallKind> op) {
-  const std::string whole = read_file(file, kMaxFileBytes);
-  const std::string_view text =
-      std::string_view(whole).substr(whole.starts_with("\xef\xbb\xbf") ? 3 : 0);
+  const std::string text = read_file(file, kMaxFileBytes);
   try {
     const std::vector<std::string_view> lines = split(text, '\n');
     const bool table = std::ranges::any_of(

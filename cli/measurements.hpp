@@ -28,7 +28,7 @@ std::optional<CallKind> parse_op(std::string_view name);
 /// theirs. Throws a UsageError that names the file, and the line where there is one.
 std::vector<Measurement> read_measurements(const std::string& file, std::optional<CallKind> op);
 
-/// The first of those, with errors that name no file.
+/// nccl-tests' output alone. Its errors name no file.
 std::vector<Measurement> read_nccl_log(std::string_view text, std::optional<CallKind> op);
 
 }  // namespace rankwise::cli

@@ -19,7 +19,7 @@
 #include "measurements.hpp"
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/units.hpp"
-#include "text.hpp"
+#include "words.hpp"
 
 namespace rankwise::cli {
 namespace {

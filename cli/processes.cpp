@@ -53,13 +53,13 @@ class Supervisor {
   Supervisor& operator=(const Supervisor&) = delete;
   ~Supervisor() { end_children(inherited_); }
 
-  void start(const Team& team, int rank) {
-    Child child{team.command, team.variables_of(rank), original_mask()};
+  void start(const Processes& processes, int rank) {
+    Child child{processes.command, processes.variables_of(rank), original_mask()};
     child.variables[detail::kBlameVariable] =
         fmt::format("/proc/{}/fd/{}", getpid(), blame_.number());
     std::vector<Descriptor> inlets;
     for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
-      if (!team.prefix_output) break;
+      if (!processes.prefix_output) break;
       inlets.push_back(relays_.emplace_back(fmt::format("[{}] ", rank), stream).take_inlet());
       child.redirections[stream] = inlets.back().number();
     }
@@ -102,8 +102,8 @@ class Supervisor {
     if (watched.front().revents == 0 || read(signals_.number(), &info, sizeof(info)) <= 0) return;
     const auto signal = static_cast<int>(info.ssi_signo);
     if (signal == SIGCHLD) {
-      reap(static_cast<pid_t>(
-          info.ssi_pid));  // Of several that have ended, the signal names the first.
+      // Of several that have ended, the signal names the first.
+      reap(static_cast<pid_t>(info.ssi_pid));
       while (reap(-1)) {
       }
     } else if (signal != SIGPIPE) {  // Its relay has closed, and so passes that on to the rank.
@@ -167,11 +167,11 @@ class Supervisor {
 
 }  // namespace
 
-Ending supervise(const Team& team) {
+Ending supervise(const Processes& processes) {
   Supervisor supervisor;
-  for (int rank = 0; rank < team.ranks; ++rank) {
+  for (int rank = 0; rank < processes.ranks; ++rank) {
     if (Supervisor::interruption_pending()) return {128 + SIGINT, /*interrupted=*/true};
-    supervisor.start(team, rank);
+    supervisor.start(processes, rank);
   }
   return supervisor.wait();
 }

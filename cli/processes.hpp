@@ -8,7 +8,7 @@
 
 namespace rankwise::cli {
 
-struct Team {
+struct Processes {
   std::vector<std::string> command;
   int ranks = 1;
   std::function<Variables(int rank)> variables_of;
@@ -16,7 +16,8 @@ struct Team {
 };
 
 struct Ending {
-  /// 0, or that of the first rank that failed (128 + N for signal N).
+  /// 0, or that of the rank that the others blame, else of the first that failed (128 + N for
+  /// signal N).
   int status = 0;
   bool interrupted = false;
 };
@@ -24,6 +25,6 @@ struct Ending {
 /// Starts the command once for each rank, and returns when all have ended. After a failure, the
 /// others have a moment to report it and are then stopped. SIGINT, SIGTERM and SIGHUP are passed
 /// on, and stay blocked afterward. No process that a rank started is left behind.
-Ending supervise(const Team& team);
+Ending supervise(const Processes& processes);
 
 }  // namespace rankwise::cli

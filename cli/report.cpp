@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "analysis.hpp"
+#include "files.hpp"
 #include "rankwise/detail/diagnosis.hpp"
 #include "text.hpp"
 
@@ -42,8 +43,7 @@ std::string notes_on(const Timeline& timeline) {
 
 std::string budget_text(const Analysis& analysis) {
   const auto ranks = static_cast<double>(analysis.ranks.size());
-  double life = 0;
-  for (const auto& [rank, budget] : analysis.ranks) life += budget.compute + budget.exposed();
+  const double life = analysis.life();
   Table table{{"", "mean", "share", "most", ""}};
   const auto add = [&](const char* title, auto part) {
     double sum = 0;
@@ -107,6 +107,7 @@ std::string straggler_text(const Analysis& analysis) {
 }  // namespace
 
 void report(const std::string& trace, const std::string& svg) {
+  require_apart(svg, {trace});
   const Timeline timeline = read_timeline(trace);
   const Analysis analysis = analyse(timeline);
   print(fmt::format("{} {} on {}, for {}\n{}\n{}{}{}{}", timeline.world_size,

@@ -17,8 +17,8 @@ struct Child {
   std::vector<std::string> command;
   Variables variables;
   sigset_t mask{};
-  std::map<int, int>
-      redirections;  ///< A descriptor of the child's, and the one to put in its place.
+  /// A descriptor of the child's, and the one to put in its place.
+  std::map<int, int> redirections;
 };
 
 /// Starts a process that dies with this one. Throws if the program cannot be run.

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "files.hpp"
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/errors.hpp"
 #include "text.hpp"

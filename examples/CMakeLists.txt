@@ -25,3 +25,6 @@ rankwise_executable(state_vector state_vector.cpp)
 
 rankwise_executable(find_bugs
   find_bugs/bad_days.cpp find_bugs/hangs.cpp find_bugs/main.cpp find_bugs/wrong_results.cpp)
+
+# It stands alone, and the tests build it against an installation. This is for the linter.
+rankwise_executable(own_backend EXCLUDE_FROM_ALL own_backend/mailbox.cpp own_backend/main.cpp)

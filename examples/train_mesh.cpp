@@ -222,7 +222,8 @@ int main(int argc, char** argv) {
   std::string folder = kFashionFolder;
   std::string config_file;
   std::int64_t steps = 705;
-  Flags flags("Trains on Fashion-MNIST with data, pipeline and tensor parallelism.");
+  Flags flags(
+      "Trains on Fashion-MNIST on 8 ranks, 2 each along dp, pp and tp; or on the config's mesh.");
   flags.add("--data", folder, "The folder of the four IDX files");
   flags.add("--config", config_file, "The world's JSON file (default: $RANKWISE_CONFIG)");
   flags.add("--steps", steps, "Of 256 images each", 0);
@@ -230,7 +231,7 @@ int main(int argc, char** argv) {
   return flags.run(argc, argv, [&] {
     Config config = config_file.empty() ? Config::from_environment() : Config::load(config_file);
     if (config.mesh.empty()) {
-      config.mesh = {{"dp", -1}, {"pp", 2}, {"tp", 2}};
+      config.mesh = {{"dp", 2}, {"pp", 2}, {"tp", 2}};
       config.world_size = config.world_size.value_or(8);
     }
     const Fashion data = load_fashion(folder);

@@ -1,6 +1,7 @@
 rankwise_library(tensor
   src/convert.cpp src/cuda.cpp src/dlpack.cpp src/dtype.cpp src/fold.cpp src/fold_kernel.cpp
-  src/inspect.cpp src/memory.cpp src/shape.cpp src/squares.cpp src/stream.cpp src/tensor.cpp)
+  src/inspect.cpp src/memory.cpp src/shape.cpp src/squares.cpp src/stream.cpp src/tensor.cpp
+  src/text.cpp)
 target_link_libraries(rankwise_tensor PRIVATE $<BUILD_INTERFACE:dlpack::dlpack>)
 if(rankwise_has_cuda)
   target_sources(rankwise_tensor PRIVATE src/real_cuda.cpp)

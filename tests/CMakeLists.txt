@@ -10,9 +10,11 @@ target_include_directories(gpu_double PUBLIC double PRIVATE ${PROJECT_SOURCE_DIR
 target_link_libraries(gpu_double PUBLIC rankwise::rankwise rankwise::nccl fmt::fmt)
 target_compile_options(gpu_double PRIVATE -O1)
 
-add_library(test_support OBJECT support/main.cpp support/reference.cpp support/worlds.cpp)
+add_library(test_support OBJECT support/main.cpp support/reference.cpp support/worlds.cpp
+  ${PROJECT_SOURCE_DIR}/examples/own_backend/mailbox.cpp)
 rankwise_compile_options(test_support)
-target_include_directories(test_support PUBLIC support)
+target_include_directories(test_support
+  PUBLIC support PRIVATE ${PROJECT_SOURCE_DIR}/examples/own_backend)
 target_link_libraries(test_support PUBLIC gpu_double rankwise::sim doctest::doctest)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 22)
   target_compile_options(test_support PUBLIC -Wno-c2y-extensions)  # doctest uses __COUNTER__.
@@ -57,7 +59,7 @@ rankwise_test_program(conformance_tests
   conformance/reductions_test.cpp conformance/scalars_test.cpp conformance/symmetric_test.cpp
   conformance/this_rank_test.cpp conformance/usage_test.cpp)
 target_link_libraries(conformance_tests PRIVATE dlpack::dlpack)
-foreach(backend sim sim-transfers tcp)
+foreach(backend sim sim-transfers tcp mailbox)
   rankwise_test(conformance.${backend}
     conformance_tests --backend=${backend} --test-suite-exclude=large,kernels)
 endforeach()
@@ -80,23 +82,22 @@ if(memory_mib GREATER 7000)  # These need a little over 4 GiB.
 endif()
 
 rankwise_test_program(unit_tests
-  unit/calibrate_test.cpp unit/cluster_test.cpp
-  unit/config_test.cpp unit/diagnosis_test.cpp unit/dlpack_test.cpp
-  unit/explore_test.cpp unit/fault_test.cpp unit/fold_test.cpp unit/fuzz_test.cpp
-  unit/gpu_failure_test.cpp unit/launcher_test.cpp unit/link_test.cpp
-  unit/outside_backend_test.cpp unit/property_test.cpp unit/race_test.cpp
-  unit/rendezvous_test.cpp unit/sim_test.cpp unit/stream_test.cpp
+  unit/calibrate_test.cpp unit/cluster_test.cpp unit/config_files_test.cpp unit/config_test.cpp
+  unit/diagnosis_test.cpp unit/dlpack_test.cpp unit/explore_test.cpp unit/fault_test.cpp
+  unit/fold_test.cpp unit/fuzz_files_test.cpp unit/fuzz_wire_test.cpp unit/gpu_failure_test.cpp
+  unit/launcher_test.cpp unit/link_test.cpp unit/property_test.cpp unit/race_test.cpp
+  unit/rendezvous_test.cpp unit/schema_test.cpp unit/sim_test.cpp unit/stream_test.cpp
   unit/symmetric_test.cpp unit/tensor_test.cpp unit/trace_test.cpp)
 target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/backends/tcp/src)
 target_compile_definitions(unit_tests PRIVATE RANKWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(unit_tests PRIVATE rankwise_tools rankwise::tcp Boost::headers dlpack::dlpack
   nlohmann_json::nlohmann_json rapidcheck)
-set(suites config gpu property sim tcp tensor timing)
+set(suites config fuzz gpu property sim tcp timing)
 foreach(suite IN LISTS suites)
   rankwise_test(unit.${suite} unit_tests --test-suite=${suite})
 endforeach()
 list(JOIN suites "," suites)
-rankwise_test(unit.other unit_tests --test-suite-exclude=${suites})
+rankwise_test(unit.tensor unit_tests --test-suite-exclude=${suites})  # And any that is in no suite.
 
 rankwise_test_program(training_tests
   training/checkpoint_damage_test.cpp training/checkpoint_disk_test.cpp training/checkpoint_test.cpp

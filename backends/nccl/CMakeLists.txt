@@ -1,7 +1,7 @@
 rankwise_library(nccl
-  src/communicators.cpp src/huddle.cpp src/launcher.cpp src/library.cpp src/nccl.cpp
-  src/nccl_rank.cpp src/peer_copy.cpp src/plan.cpp src/process_order.cpp src/progress.cpp
-  src/talks.cpp src/thread_order.cpp src/watchdog.cpp)
+  src/cards.cpp src/communicators.cpp src/huddle.cpp src/launch_queue.cpp src/launch_thread.cpp
+  src/library.cpp src/nccl.cpp src/nccl_rank.cpp src/peer_copy.cpp src/plan.cpp
+  src/process_order.cpp src/progress.cpp src/talks.cpp src/thread_order.cpp src/watchdog.cpp)
 target_link_libraries(rankwise_nccl PUBLIC rankwise::core PRIVATE rankwise::tcp)
 
 if(rankwise_has_nccl)

@@ -4,13 +4,15 @@
 
 #include <algorithm>
 #include <numeric>
+#include <system_error>
 
+#include "rankwise/detail/nccl.hpp"
+#include "rankwise/detail/referee.hpp"
+#include "rankwise/detail/sim.hpp"
 #include "rankwise/detail/staging.hpp"
+#include "rankwise/detail/tcp.hpp"
 #include "rankwise/detail/threads.hpp"
 #include "rankwise/detail/window.hpp"
-#include "rankwise/nccl.hpp"
-#include "rankwise/sim.hpp"
-#include "rankwise/tcp.hpp"
 
 namespace rankwise::detail {
 namespace {
@@ -23,12 +25,22 @@ Backend find_backend(const Config& config) {
   return config.backends.at(config.backend);
 }
 
+Primitives connect_primitives(const Config& config) {
+  const Backend backend = find_backend(config);
+  try {
+    return backend(config);
+  } catch (const std::system_error& error) {  // As when it may start no more threads.
+    throw BackendError(
+        fmt::format("the backend \"{}\" cannot start: {}", config.backend, error.what()));
+  }
+}
+
 }  // namespace
 
 Ranks connect(const Config& config) {
   if (config.backend == "sim") require_threads(config.world_size.value_or(1));
   const std::shared_ptr<Listeners> listeners = find_listeners(config);
-  Primitives primitives = find_backend(config)(config);
+  Primitives primitives = connect_primitives(config);
   const auto everyone = std::make_shared<std::vector<int>>(config.world_size.value_or(1));
   std::iota(everyone->begin(), everyone->end(), 0);
 
@@ -38,11 +50,15 @@ Ranks connect(const Config& config) {
         fmt::format("the backend \"{}\" must return {} primitives, none of them null",
                     config.backend, expected));
   }
+  const auto referee = std::make_shared<Referee>();
   Ranks ranks;
   for (auto& primitive : primitives) {
     const int rank = config.rank.value_or(static_cast<int>(ranks.size()));
-    if (config.backends.contains(config.backend))
-      primitive = with_staging(with_windows(std::move(primitive)), Device::cpu());
+    if (config.backends.contains(config.backend)) {
+      primitive = with_windows(std::move(primitive));
+      if (!config.rank) primitive = referee->watch(std::move(primitive));
+      primitive = with_staging(std::move(primitive), Device::cpu());
+    }
     ranks.push_back(
         std::make_shared<Rank>(std::move(primitive), config, rank, everyone, listeners));
   }

@@ -16,6 +16,7 @@
 #include <cmath>
 #include <rankwise/tensor.hpp>
 
+#include "../median.hpp"
 #include "contestants.hpp"
 
 namespace race {
@@ -84,11 +85,6 @@ double seconds_of(const Call& call, int count) {
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / count;
   MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
   return seconds;
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
 }
 
 struct Runner {

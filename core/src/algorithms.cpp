@@ -61,7 +61,7 @@ Task split(Rounds& r) {
       Tensor::wrap(ballots.data(), {ballots.size() * sizeof(Ballot)}, DType::UInt8, Device::cpu());
   Task allgather = direct_gather(r, Slots(table, r.size()), kEveryone);
   co_await allgather;
-  *r.call().joined = divide(*r.call().group, ballots)[r.rank()];
+  *r.call().internal.joined = divide(*r.call().group, ballots)[r.rank()];
 }
 
 }  // namespace

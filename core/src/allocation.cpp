@@ -124,7 +124,7 @@ bool Allocation::try_directly(const Operation& call) const {
     // Asked before the count is read, since a peer signals before it leaves.
     const bool gone = call.peer == me ? !own_pad_lent_ : window_->service->has_left(call.peer);
     const StreamScope scope(polling_);
-    const std::uint64_t count = window_->own.signals(call.peer, call.slot);
+    const std::uint64_t count = window_->own.signals(call.peer, call.internal.slot);
     if (count >= call.number) return count < kReleased;
     if (gone) throw unsignalled_error(call);
     return false;
@@ -132,7 +132,7 @@ bool Allocation::try_directly(const Operation& call) const {
   if (!followed_.done()) return false;  // Polled, as a kernel there may spin for a lost peer.
   if (call.kind == CallKind::Put) theirs.part(call).copy_from(flat(call.in));
   if (call.kind == CallKind::Get) flat(call.out).copy_from(theirs.part(call));
-  if (call.kind == CallKind::Signal) theirs.add_signal(me, call.slot);
+  if (call.kind == CallKind::Signal) theirs.add_signal(me, call.internal.slot);
   Stream::current(*options_.device).synchronize();
   return true;
 }

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "rankwise/detail/diagnosis.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
 namespace rankwise::detail {
 namespace {

@@ -11,6 +11,7 @@
 #include "rankwise/detail/signature.hpp"
 #include "rankwise/detail/slots.hpp"
 #include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
 namespace rankwise::calls {
 namespace {
@@ -170,7 +171,7 @@ void refuse(const Operation& call, std::string_view reason) {
 }
 
 void refuse(std::string_view function, const Caller& caller, std::string_view reason) {
-  const int rank = caller.group->global_rank(caller.group->rank);
+  const int rank = caller.group->global_rank();
   throw UsageError(fmt::format("{} at {} on rank {}: {}", function, detail::site_text(caller.site),
                                rank, reason),
                    {rank});
@@ -317,7 +318,7 @@ Operation split(Caller caller, const detail::Ballot& ballot) {
   const Tensor in = Tensor::zeros({sizeof(ballot)}, DType::UInt8);
   std::memcpy(in.data(), &ballot, sizeof(ballot));
   Operation call = Draft(CallKind::Split, std::move(caller), in, {}).done();
-  call.joined = std::make_shared<Group>();
+  call.internal.joined = std::make_shared<Group>();
   return call;
 }
 

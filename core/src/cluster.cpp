@@ -11,6 +11,7 @@
 #include "cluster_json.hpp"
 #include "preset_texts.hpp"
 #include "rankwise/detail/config_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/detail/tuning.hpp"
 #include "rankwise/detail/units.hpp"
 #include "require_value.hpp"

@@ -1,12 +1,10 @@
 #include "cluster_json.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
-
-#include <algorithm>
 
 #include "rankwise/detail/config_support.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
+#include "rankwise/detail/text_file.hpp"
 #include "rankwise/detail/tuning.hpp"
 #include "rankwise/detail/units.hpp"
 
@@ -43,9 +41,7 @@ void read_tuning(const JsonValue& value, Cluster& cluster) {
 Cluster base_of(const JsonValue& object) {
   Cluster base;
   if (const std::optional<JsonValue> like = object.find("like")) {
-    const std::vector<std::string> names = Cluster::presets();
-    base = Cluster::preset(
-        names[like->choice(std::vector<std::string_view>(names.begin(), names.end()))]);
+    base = Cluster::preset(like->word(Cluster::presets()));
   } else if (!object.find("algorithms")) {
     base = Cluster::preset(detail::kDefaultCluster);
   }
@@ -56,6 +52,7 @@ Cluster base_of(const JsonValue& object) {
 Cluster read_object(const JsonValue& value) {
   Cluster cluster = base_of(value);
   value.read_object({
+      {"$schema", [](const JsonValue&) {}},
       {"like", [](const JsonValue&) {}},
       {"about", [&](const JsonValue& v) { cluster.about = v.text(); }},
       {"algorithms",
@@ -79,14 +76,21 @@ nlohmann::ordered_json link_json(const Cluster::Link& link, bool in_bits) {
                                    : fmt::format("{}GB/s", link.bandwidth / 1e9);
   nlohmann::ordered_json json{{"bandwidth", text},
                               {"latency", detail::format_duration(link.latency)}};
-  if (detail::parse_bandwidth(text) != link.bandwidth) json["bandwidth"] = link.bandwidth;
+  if (detail::parse_bandwidth(text) != link.bandwidth)
+    json["bandwidth"] = fmt::format("{}B/s", link.bandwidth);
   return json;
 }
 
 }  // namespace
 
 Cluster detail::read_cluster(const JsonValue& value, const std::filesystem::path& folder) {
-  return value.is_text() ? Cluster::named(value.text(), folder) : read_object(value);
+  if (!value.is_text()) return read_object(value);
+  const std::string name = value.text();
+  try {
+    return Cluster::named(name, folder);
+  } catch (const ConfigError& error) {
+    throw ConfigError(fmt::format("\"sim.cluster\": {}", error.what()));
+  }
 }
 
 nlohmann::ordered_json detail::json_of(const Cluster& cluster) {
@@ -109,7 +113,7 @@ nlohmann::ordered_json detail::json_of(const Cluster& cluster) {
 }
 
 Cluster Cluster::parse(std::string_view json) {
-  const nlohmann::json parsed = detail::parse_json(json);
+  const nlohmann::ordered_json parsed = detail::parse_json(json);
   Cluster cluster = read_object(JsonValue(parsed, ""));
   detail::validate(cluster, "");
   return cluster;
@@ -117,18 +121,19 @@ Cluster Cluster::parse(std::string_view json) {
 
 Cluster Cluster::load(const std::filesystem::path& file) {
   try {
-    return parse(detail::read_json_file(file));
+    return parse(detail::read_bytes(file, detail::kMaxJsonBytes));
   } catch (const ConfigError& error) {
     throw ConfigError(fmt::format("{}: {}", file.string(), error.what()));
   }
 }
 
 Cluster Cluster::named(const std::string& name, const std::filesystem::path& folder) {
-  if (std::ranges::count(presets(), name) > 0) return preset(name);
+  const detail::Choices names = presets();
+  if (const auto found = detail::find_choice(name, names)) return preset(names[*found]);
   std::error_code unknown;
   if (name.find_first_of("./") == std::string::npos && !exists(folder / name, unknown)) {
-    throw ConfigError(fmt::format("the cluster is {}, but must be a file, or one of {}",
-                                  detail::quote(name), fmt::join(presets(), ", ")));
+    throw ConfigError(fmt::format("the cluster is {}, but must be a file, or {}",
+                                  detail::quote(name), detail::one_of(name, names)));
   }
   return load(folder / name);
 }

@@ -3,13 +3,13 @@
 #include "rankwise/config.hpp"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 
+#include "choices.hpp"
 #include "mesh_axes.hpp"
 #include "rankwise/detail/config_support.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/detail/units.hpp"
 #include "require_value.hpp"
 
@@ -18,10 +18,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-void require_one_of(std::string_view key, const std::string& value,
-                    const std::vector<std::string>& choices) {
-  require_value(std::ranges::find(choices, value) != choices.end(), key, quote(value),
-                fmt::format("one of {}", fmt::join(choices, ", ")));
+void require_one_of(std::string_view key, const std::string& value, const Choices& choices) {
+  if (std::ranges::find(choices, value) == choices.end())
+    require_value(false, key, quote(value), one_of(value, choices));
 }
 
 void require_duration(std::string_view key, std::chrono::nanoseconds value) {
@@ -71,7 +70,7 @@ void validate(const Fault& fault, const std::string& path, int size) {
 
 void validate(const Config::Sim& sim, int size) {
   detail::validate(sim.cluster, "sim.cluster.");
-  const int per_node = sim.ranks_per_node.value_or(sim.cluster.ranks_per_node);
+  const int per_node = ranks_per_node(sim);
   require_value(per_node >= 1 && per_node <= kMaxWorldSize, "sim.ranks_per_node", per_node,
                 fmt::format("from 1 to {}", kMaxWorldSize));
   require_value(sim.jitter >= 0 && sim.jitter <= 1000, "sim.jitter", sim.jitter, "from 0 to 1000");
@@ -84,7 +83,7 @@ void validate(const Config::Sim& sim, int size) {
 
 void require_room(const Config::Sim& sim, int size) {
   if (!sim.cluster.nodes) return;
-  const std::int64_t per_node = sim.ranks_per_node.value_or(sim.cluster.ranks_per_node);
+  const std::int64_t per_node = ranks_per_node(sim);
   require_value(
       size <= *sim.cluster.nodes * per_node, "world_size", size,
       fmt::format("at most the cluster's {} nodes of {} ranks", *sim.cluster.nodes, per_node));
@@ -92,17 +91,24 @@ void require_room(const Config::Sim& sim, int size) {
 
 }  // namespace
 
-void validate(const Config& config) {
-  std::vector<std::string> backends{"sim", "tcp", "nccl"};
-  for (const auto& [name, connect] : config.backends) {
+Choices backend_names(const Backends& outside) {
+  Choices names{"sim", "tcp", "nccl"};
+  for (const auto& [name, connect] : outside) {
     if (!connect) throw ConfigError(fmt::format("the backend {} has no function", quote(name)));
-    if (name.empty() || std::ranges::find(backends, name) != backends.end()) {
+    if (name.empty() || std::ranges::find(names, name) != names.end()) {
       throw ConfigError(fmt::format("an outside backend cannot be named {}", quote(name)));
     }
-    backends.push_back(name);
+    names.push_back(name);
   }
+  return names;
+}
+
+Choices device_names() { return {"auto", "cpu", "cuda"}; }
+
+void validate(const Config& config) {
+  const Choices backends = backend_names(config.backends);
   if (!config.backend.empty()) require_one_of("backend", config.backend, backends);
-  require_one_of("device", config.device, {"auto", "cpu", "cuda"});
+  require_one_of("device", config.device, device_names());
 
   const int size = config.world_size.value_or(kMaxWorldSize);
   require_value(size >= 1 && size <= kMaxWorldSize, "world_size", size,

@@ -6,10 +6,12 @@
 
 #include "cluster_json.hpp"
 #include "rankwise/detail/config_support.hpp"
+#include "rankwise/detail/text_file.hpp"
 
 namespace rankwise {
 namespace {
 
+namespace fs = std::filesystem;
 using Value = detail::JsonValue;
 
 void read(const Value& value, Fault& fault) {
@@ -41,54 +43,78 @@ void read(const Value& value, std::vector<Mesh::Axis>& axes) {
     axes.push_back({name, size.whole_number(-1, detail::kMaxWorldSize)});
 }
 
-void read(const Value& value, Config::Sim& sim, const std::filesystem::path& folder) {
-  value.read_object({
+Value::Readers readers_of(Config::Sim& sim, const fs::path& folder) {
+  return {
       {"cluster", [&](const Value& v) { sim.cluster = detail::read_cluster(v, folder); }},
       {"ranks_per_node",
        [&](const Value& v) { sim.ranks_per_node = v.whole_number(1, detail::kMaxWorldSize); }},
       {"jitter", [&](const Value& v) { sim.jitter = v.number(); }},
       {"faults", [&](const Value& v) { read(v, sim.faults); }},
       {"stuck_after", [&](const Value& v) { sim.stuck_after = v.duration(); }},
-  });
+  };
 }
 
-void read(const Value& value, Config::Tcp& tcp) {
-  value.read_object({{"address", [&](const Value& v) { tcp.address = v.text(); }},
-                     {"interface", [&](const Value& v) { tcp.interface = v.text(); }}});
+Value::Readers readers_of(Config::Tcp& tcp) {
+  return {{"address", [&](const Value& v) { tcp.address = v.text(); }},
+          {"interface", [&](const Value& v) { tcp.interface = v.text(); }}};
 }
 
-void read(const Value& value, Config::Nccl& nccl) {
-  value.read_object(
-      {{"exact", [&](const Value& v) { nccl.exact = v.boolean(); }},
-       {"check", [&](const Value& v) { nccl.check = v.boolean(); }},
-       {"copy_allgather", [&](const Value& v) { nccl.copy_allgather = v.boolean(); }},
-       {"copy_transfers", [&](const Value& v) { nccl.copy_transfers = v.boolean(); }}});
+Value::Readers readers_of(Config::Nccl& nccl) {
+  return {{"exact", [&](const Value& v) { nccl.exact = v.boolean(); }},
+          {"check", [&](const Value& v) { nccl.check = v.boolean(); }},
+          {"copy_allgather", [&](const Value& v) { nccl.copy_allgather = v.boolean(); }},
+          {"copy_transfers", [&](const Value& v) { nccl.copy_transfers = v.boolean(); }}};
 }
 
-void read(const Value& value, Config& config, const std::filesystem::path& folder) {
+void read(const Value& value, Config& config, const fs::path& folder) {
   constexpr int kMost = detail::kMaxWorldSize;
-  value.read_object({
-      {"backend", [&](const Value& v) { config.backend = v.text(); }},
+  const detail::Choices backends = detail::backend_names(config.backends);
+  Value::Readers readers{
+      {"$schema", [](const Value&) {}},  // For editors.
+      {"backend", [&](const Value& v) { config.backend = v.word(backends); }},
       {"world_size", [&](const Value& v) { config.world_size = v.whole_number(1, kMost); }},
       {"rank", [&](const Value& v) { config.rank = v.whole_number(0, kMost - 1); }},
       {"timeout", [&](const Value& v) { config.timeout = v.duration(); }},
       {"seed", [&](const Value& v) { config.seed = v.whole_number<std::uint64_t>(0, UINT64_MAX); }},
-      {"device", [&](const Value& v) { config.device = v.text(); }},
+      {"device", [&](const Value& v) { config.device = v.word(detail::device_names()); }},
       {"mesh", [&](const Value& v) { read(v, config.mesh); }},
       {"check_finite", [&](const Value& v) { config.check_finite = v.boolean(); }},
-      {"trace", [&](const Value& v) { config.trace = v.text(); }},
+      {"trace", [&](const Value& v) { config.trace = folder / v.text(); }},
       {"trace_limit", [&](const Value& v) { config.trace_limit = v.bytes(); }},
-      {"sim", [&](const Value& v) { read(v, config.sim, folder); }},
-      {"tcp", [&](const Value& v) { read(v, config.tcp); }},
-      {"nccl", [&](const Value& v) { read(v, config.nccl); }},
-  });
+  };
+  const std::map<std::string, Value::Readers> sections{{"sim", readers_of(config.sim, folder)},
+                                                       {"tcp", readers_of(config.tcp)},
+                                                       {"nccl", readers_of(config.nccl)}};
+  for (const auto& section : sections) {
+    readers[section.first] = [&](const Value& v) { v.read_object(section.second); };
+    for (const auto& [key, reader] : section.second) {
+      if (!value.find(key)) continue;
+      throw ConfigError(fmt::format(R"(unknown key "{0}"; did you mean "{1}": {{"{0}": ...}}?)",
+                                    key, section.first));
+    }
+  }
+  value.read_object(readers);
 }
 
-Config read_config(std::string_view json, Backends backends, const std::filesystem::path& folder) {
+/// A run replaces its trace's file.
+void require_trace_apart(const Config& config, const fs::path& input) {
+  if (std::error_code absent; !fs::equivalent(config.trace, input, absent)) return;
+  throw ConfigError(fmt::format("\"trace\" would overwrite {}; name another file", input.string()));
+}
+
+/// `file` is empty for a config that is in none.
+Config read_config(std::string_view bytes, Backends backends, const fs::path& file) {
+  const nlohmann::ordered_json json = detail::parse_json(bytes);
+  const Value value(json, "");
   Config config;
   config.backends = std::move(backends);
-  read(Value(detail::parse_json(json), ""), config, folder);
+  read(value, config, file.parent_path());
   detail::validate(config);
+
+  require_trace_apart(config, file);
+  const std::optional<Value> sim = value.find("sim");
+  if (const auto cluster = sim ? sim->find("cluster") : std::nullopt; cluster && cluster->is_text())
+    require_trace_apart(config, file.parent_path() / cluster->text());
   return config;
 }
 
@@ -98,9 +124,12 @@ Config Config::parse(std::string_view json, Backends backends) {
   return read_config(json, std::move(backends), {});
 }
 
-Config Config::load(const std::filesystem::path& file, Backends backends) {
+Config Config::load(const fs::path& file, Backends backends) {
   try {
-    return read_config(detail::read_json_file(file), std::move(backends), file.parent_path());
+    const std::string bytes = detail::read_bytes(file, detail::kMaxJsonBytes);
+    std::error_code unknown;  // A pipe, as from <(...), lies in no folder.
+    return read_config(bytes, std::move(backends),
+                       is_regular_file(file, unknown) ? absolute(file) : fs::path());
   } catch (const ConfigError& error) {
     throw ConfigError(fmt::format("{}: {}", file.string(), error.what()));
   }

@@ -4,7 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "call_table.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
 namespace rankwise::detail {
 namespace {
@@ -54,8 +54,7 @@ std::string_view mismatch_hint(const Signature& call, std::string_view field) {
   }
   if (field == "kind" || field == "name" || field == "number") {
     return "members must make a group's collectives in one order; look for a swap, or a call that "
-           "only "
-           "some make";
+           "only some make";
   }
   if (field == "root") return "all members must name the same root, counted within the group";
   if (field == "batch") return "all members must put the same collectives into a batch";

@@ -9,7 +9,7 @@
 
 #include "call_table.hpp"
 #include "rankwise/detail/diagnosis.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
 namespace rankwise::detail {
 namespace {

@@ -110,7 +110,7 @@ std::string detail::seal_envelope(const Signature& call) {
 }
 
 std::string envelope(const Operation& send) {
-  if (!send.shared_envelope.empty()) return std::string(send.shared_envelope);
+  if (!send.internal.shared_envelope.empty()) return std::string(send.internal.shared_envelope);
   return detail::seal_envelope(detail::signature_of(send));
 }
 
@@ -126,8 +126,8 @@ detail::Signature detail::open_envelope(std::string_view envelope) {
 }
 
 void check_envelope(std::string_view sent, const Operation& recv) {
-  if (std::string_view own = recv.shared_envelope; !own.empty()) {
-    if (sent.starts_with(recv.shared_envelope.substr(0, Reader{own}.number()))) return;
+  if (std::string_view own = recv.internal.shared_envelope; !own.empty()) {
+    if (sent.starts_with(recv.internal.shared_envelope.substr(0, Reader{own}.number()))) return;
   }
   const std::array calls{detail::open_envelope(sent), detail::signature_of(recv)};
   if (detail::difference(calls[0], calls[1])) throw detail::mismatch_error(calls);

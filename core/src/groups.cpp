@@ -10,7 +10,7 @@
 #include "call_table.hpp"
 #include "member.hpp"
 #include "rankwise/detail/helper_call.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
 namespace rankwise {
 namespace {

@@ -74,18 +74,18 @@ std::vector<std::string> HelperCall::gather(std::string_view bytes, std::optiona
 }
 
 void HelperCall::throw_together(const std::function<MismatchError()>& make) const {
-  const MismatchError own = group.rank() == 0 ? make() : MismatchError("");
-  const std::string text = broadcast(own.what(), 0);
-  const std::vector<int> blamed = unpack<int>(broadcast(pack(std::span(own.ranks())), 0));
-  wait_for_all_to_know();
-  throw MismatchError(text, blamed);
+  const Error shared = share_error(group.rank() == 0 ? make() : MismatchError(""), 0);
+  throw MismatchError(shared.what(), shared.ranks());
 }
 
-void HelperCall::wait_for_all_to_know() const {
+Error HelperCall::share_error(const Error& own, int root) const {
+  const std::string text = broadcast(own.what(), root);
+  std::vector<int> blamed = unpack<int>(broadcast(pack(std::span(own.ranks())), root));
   try {
     group.barrier(site);
   } catch (const PeerError&) {  // NOLINT(bugprone-empty-catch): that member has thrown already.
   }
+  return Error(text, std::move(blamed));
 }
 
 void HelperCall::report_sync(TraceEvent event) const {

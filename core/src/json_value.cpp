@@ -2,81 +2,24 @@
 
 #include <fmt/ranges.h>
 
-#include <cerrno>
 #include <cmath>
-#include <fstream>
-#include <set>
-#include <system_error>
 
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/detail/units.hpp"
 
 namespace rankwise::detail {
-namespace {
-
-using Json = nlohmann::ordered_json;
-
-constexpr std::size_t kMaxBytes = 1 << 20;
-constexpr int kMaxDepth = 32;
-constexpr std::size_t kMaxKeys = 256;  // Keeping their order takes quadratic time.
-
-}  // namespace
-
-// Reads one byte past the limit at most, so that an endless file is refused quickly too.
-std::string read_json_file(const std::filesystem::path& file) {
-  std::ifstream stream(file, std::ios::binary);
-  std::string text(kMaxBytes + 1, '\0');
-  stream.read(text.data(), std::ssize(text));
-  if (!stream.is_open() || stream.bad()) {
-    throw ConfigError("cannot read it: " + std::generic_category().message(errno));
-  }
-  text.resize(stream.gcount());
-  return text;
-}
-
-Json parse_json(std::string_view text) {
-  if (text.size() > kMaxBytes) throw ConfigError("a config is at most 1 MiB");
-  // The parser would take a NUL for the end of the text, and drop the rest in silence.
-  if (text.find('\0') != std::string_view::npos) {
-    throw ConfigError("the config holds a NUL byte; save it as UTF-8 text");
-  }
-  std::vector<std::set<std::string>> keys;
-  const auto watch = [&](int depth, Json::parse_event_t event, const Json& parsed) {
-    if (depth > kMaxDepth) {
-      throw ConfigError(fmt::format("a config nests at most {} deep", kMaxDepth));
-    }
-    if (event == Json::parse_event_t::object_start) keys.emplace_back();
-    if (event == Json::parse_event_t::object_end) keys.pop_back();
-    if (event == Json::parse_event_t::key &&
-        !keys.back().insert(parsed.get<std::string>()).second) {
-      throw ConfigError(fmt::format("the key {} stands twice", shorten(parsed.dump(), 80)));
-    }
-    if (!keys.empty() && keys.back().size() > kMaxKeys)
-      throw ConfigError(fmt::format("an object has at most {} keys", kMaxKeys));
-    return true;
-  };
-  try {
-    return Json::parse(text, watch, /*allow_exceptions=*/true, /*ignore_comments=*/true);
-  } catch (const Json::exception& error) {
-    const std::string what = error.what();  // "[json.exception.parse_error.101] parse error at..."
-    throw ConfigError("not valid JSON: " + shorten(what.substr(what.find(' ') + 1), 300));
-  }
-}
-
-std::string dump_json(const nlohmann::ordered_json& json, int indent) {
-  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
-}
 
 void JsonValue::read_object(const Readers& readers) const {
   for (const auto& [key, value] : members()) {
     const auto reader = readers.find(key);
     if (reader == readers.end()) {
-      std::vector<std::string> known;
+      Choices known;
       for (const auto& entry : readers) known.push_back(entry.first);
-      throw ConfigError(fmt::format("unknown key {}; the keys here are {}",
-                                    shorten(quote(value.path_), 80), fmt::join(known, ", ")));
+      throw ConfigError(fmt::format("unknown key {}; the keys here are {}{}",
+                                    shorten(quote(value.path_), 80), fmt::join(known, ", "),
+                                    suggestion(key, known)));
     }
-    reader->second(value);
+    if (!value.json_.is_null()) reader->second(value);
   }
 }
 
@@ -91,36 +34,56 @@ std::vector<std::pair<std::string, JsonValue>> JsonValue::members() const {
 std::vector<JsonValue> JsonValue::list() const {
   if (!json_.is_array()) refuse("a list");
   std::vector<JsonValue> items;
-  for (const Json& item : json_)
+  for (const nlohmann::ordered_json& item : json_)
     items.emplace_back(item, fmt::format("{}[{}]", path_, items.size()));
   return items;
 }
 
 void JsonValue::require_key(const std::string& key) const {
-  if (!json_.contains(key)) refuse(fmt::format("an object with the key {}", quote(key)));
+  if (!find(key)) refuse(fmt::format("an object with the key {}", quote(key)));
 }
 
-std::size_t JsonValue::choice(std::span<const std::string_view> choices) const {
-  const auto found = std::ranges::find(choices, json_.is_string() ? text() : "");
-  if (found == choices.end()) refuse(fmt::format("one of {}", fmt::join(choices, ", ")));
-  return found - choices.begin();
+std::size_t JsonValue::choice(const Choices& choices) const {
+  const std::string word = is_text() ? json_.get<std::string>() : "";
+  const std::optional<std::size_t> found = find_choice(word, choices);
+  if (!found) refuse(one_of(word, choices));
+  return *found;
+}
+
+nlohmann::ordered_json JsonValue::unquoted() const {
+  if (!is_text()) return json_;
+  const std::string word = folded(json_.get<std::string>());
+  const bool bare = word.find_first_not_of("0123456789+-.truefals") == std::string::npos;
+  return bare && nlohmann::ordered_json::accept(word) ? nlohmann::ordered_json::parse(word) : json_;
+}
+
+// From 2^53 on, a number with a point or an exponent may have been rounded.
+nlohmann::ordered_json JsonValue::as_integer() const {
+  nlohmann::ordered_json value = unquoted();
+  if (!value.is_number_float()) return value;
+  const double real = value.get<double>();
+  if (real == std::floor(real) && std::abs(real) < 0x1p53) value = static_cast<std::int64_t>(real);
+  return value;
 }
 
 double JsonValue::number() const {
-  if (!json_.is_number()) refuse("a number");
-  return json_.get<double>();
+  const nlohmann::ordered_json value = unquoted();
+  if (!value.is_number()) refuse("a number");
+  return value.get<double>();
 }
 
 std::string JsonValue::text() const {
   if (!json_.is_string()) refuse("a text");
   const auto& text = json_.get_ref<const std::string&>();
-  if (text.empty() || text.size() > 1024) refuse("a text of 1 to 1024 bytes");
+  if (text.empty() || text.size() > 1024 || text.find('\0') != std::string::npos)
+    refuse("a text of 1 to 1024 bytes, without a NUL");
   return text;
 }
 
 bool JsonValue::boolean() const {
-  if (!json_.is_boolean()) refuse("true or false");
-  return json_.get<bool>();
+  const nlohmann::ordered_json value = unquoted();
+  if (!value.is_boolean()) refuse("true or false");
+  return value.get<bool>();
 }
 
 std::chrono::nanoseconds JsonValue::duration() const {
@@ -133,11 +96,13 @@ std::chrono::nanoseconds JsonValue::duration() const {
 double JsonValue::bandwidth() const {
   const auto bytes = quantity(detail::parse_bandwidth);
   if (!bytes) refuse(R"(bytes a second, or a text such as "400Gb/s" or "50GB/s")");
+  // A bare 400 surely means more than 400 bytes a second.
+  if (*bytes < 1e5 && unquoted().is_number()) refuse(R"(given with its unit, such as "400Gb/s")");
   return *bytes;
 }
 
 std::optional<double> JsonValue::quantity(std::optional<double> (*parse)(std::string_view)) const {
-  if (json_.is_number()) return json_.get<double>();
+  if (unquoted().is_number()) return number();
   return json_.is_string() ? parse(json_.get_ref<const std::string&>()) : std::nullopt;
 }
 
@@ -148,15 +113,13 @@ void JsonValue::refuse(std::string_view what_fits) const {
 }
 
 std::int64_t JsonValue::bytes() const {
-  const auto count = is_text()                    ? parse_bytes(text())
-                     : json_.is_number_unsigned() ? parse_bytes(json_.dump())
-                                                  : std::nullopt;
+  const auto count = parse_bytes(is_text() ? text() : json_.dump());
   if (!count) refuse(R"(a count of bytes, or a text such as "64MiB")");
   return *count;
 }
 
 std::optional<JsonValue> JsonValue::find(const std::string& key) const {
-  if (!json_.contains(key)) return std::nullopt;
+  if (!json_.contains(key) || json_[key].is_null()) return std::nullopt;
   return JsonValue(json_[key], path_to(key));
 }
 

@@ -1,29 +1,24 @@
 #pragma once
 
-// Reading the JSON that people write. Each error is a ConfigError.
+// Values as people write them: "4" and 4.0 are 4, "NCCL" is "nccl", and null is as good as left
+// out. Each error is a ConfigError.
 
 #include <fmt/format.h>
 
+#include <array>
 #include <chrono>
-#include <filesystem>
 #include <functional>
 #include <map>
-#include <nlohmann/json.hpp>
 #include <optional>
-#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "choices.hpp"
+#include "json_text.hpp"
 #include "rankwise/errors.hpp"
 
 namespace rankwise::detail {
-
-std::string read_json_file(const std::filesystem::path& file);
-/// Allows comments, keeps the order of keys, and refuses repeated ones.
-nlohmann::ordered_json parse_json(std::string_view text);
-/// Bytes that are not UTF-8 become the replacement character.
-std::string dump_json(const nlohmann::ordered_json& json, int indent = -1);
 
 /// A JSON value, with the path of keys that leads to it.
 class JsonValue {
@@ -43,7 +38,13 @@ class JsonValue {
 
   bool is_text() const { return json_.is_string(); }
   /// The index of this text among `choices`.
-  std::size_t choice(std::span<const std::string_view> choices) const;
+  std::size_t choice(const Choices& choices) const;
+  template <std::size_t N>
+  std::size_t choice(const std::array<std::string_view, N>& choices) const {
+    return choice(Choices(choices.begin(), choices.end()));
+  }
+  /// The choice itself.
+  std::string word(const Choices& choices) const { return choices[choice(choices)]; }
   double number() const;
   std::string text() const;
   bool boolean() const;
@@ -56,17 +57,21 @@ class JsonValue {
     const auto fits = [&](auto number) {
       return std::cmp_greater_equal(number, least) && std::cmp_less_equal(number, most);
     };
-    if (json_.is_number_unsigned()
-            ? !fits(json_.get<std::uint64_t>())
-            : !json_.is_number_integer() || !fits(json_.get<std::int64_t>())) {
-      refuse(fmt::format("a whole number from {} to {}, without quotes or a point", least, most));
+    const nlohmann::ordered_json whole = as_integer();
+    if (whole.is_number_unsigned()
+            ? !fits(whole.get<std::uint64_t>())
+            : !whole.is_number_integer() || !fits(whole.get<std::int64_t>())) {
+      refuse(fmt::format("a whole number from {} to {}", least, most));
     }
-    return json_.get<Integer>();
+    return whole.get<Integer>();
   }
 
   [[noreturn]] void refuse(std::string_view what_fits) const;
 
  private:
+  /// The number, true or false that a text holds; else the value itself.
+  nlohmann::ordered_json unquoted() const;
+  nlohmann::ordered_json as_integer() const;
   std::optional<double> quantity(std::optional<double> (*parse)(std::string_view)) const;
   std::string path_to(const std::string& key) const;
 

@@ -7,10 +7,10 @@
 #include <array>
 #include <cstdlib>
 
-#include "launch.hpp"
+#include "job_place.hpp"
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/cuda.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/detail/units.hpp"
 
 namespace rankwise::detail {
@@ -26,19 +26,21 @@ void adopt(std::optional<int>& field, std::string_view key, std::optional<int> v
   if (value) field = value;
 }
 
-Launch read_launch(const Environment& environment, Launch launch, const std::string& local_size) {
-  const std::optional<int> size = read_number(environment, launch.size_variable, 1, kMaxWorldSize);
+JobPlace read_job_place(const Environment& environment, JobPlace job_place,
+                        const std::string& local_size) {
+  const std::optional<int> size =
+      read_number(environment, job_place.size_variable, 1, kMaxWorldSize);
   if (!size) {
-    throw ConfigError(fmt::format("{} is {}, but {} is not set", launch.rank_variable,
-                                  quote(environment(launch.rank_variable).value()),
-                                  launch.size_variable));
+    throw ConfigError(fmt::format("{} is {}, but {} is not set", job_place.rank_variable,
+                                  quote(environment(job_place.rank_variable).value()),
+                                  job_place.size_variable));
   }
-  launch.size = *size;
-  launch.rank = read_number(environment, launch.rank_variable, 0, *size - 1).value();
-  launch.one_host = launch.by == Launch::By::Slurm
-                        ? environment("SLURM_STEP_NUM_NODES") == "1"
-                        : read_number(environment, local_size, 1, kMaxWorldSize) == size;
-  return launch;
+  job_place.size = *size;
+  job_place.rank = read_number(environment, job_place.rank_variable, 0, *size - 1).value();
+  job_place.one_host = job_place.by == JobPlace::By::Slurm
+                           ? environment("SLURM_STEP_NUM_NODES") == "1"
+                           : read_number(environment, local_size, 1, kMaxWorldSize) == size;
+  return job_place;
 }
 
 /// A batch script, or salloc's shell, has SLURM_PROCID too, but is no task that srun started.
@@ -51,10 +53,11 @@ bool in_slurm_step(const Environment& environment) {
 
 std::optional<int> local_rank(const Environment& environment) {
   constexpr std::array kVariables{"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
-                                  "SLURM_LOCALID"};  // By Launch::By.
-  const std::optional<Launch> launch = find_launch(environment);
-  if (!launch) return std::nullopt;
-  return read_number(environment, kVariables[static_cast<int>(launch->by)], 0, launch->size - 1);
+                                  "SLURM_LOCALID"};  // By JobPlace::By.
+  const std::optional<JobPlace> job_place = find_job_place(environment);
+  if (!job_place) return std::nullopt;
+  return read_number(environment, kVariables[static_cast<int>(job_place->by)], 0,
+                     job_place->size - 1);
 }
 
 }  // namespace
@@ -77,31 +80,31 @@ std::optional<int> read_number(const Environment& environment, const std::string
 }
 
 // Launchers nest, so the innermost comes first.
-std::optional<Launch> find_launch(const Environment& environment) {
-  using enum Launch::By;
+std::optional<JobPlace> find_job_place(const Environment& environment) {
+  using enum JobPlace::By;
   if (environment("RANK")) {
-    return read_launch(environment, {Torchrun, "RANK", "WORLD_SIZE"}, "LOCAL_WORLD_SIZE");
+    return read_job_place(environment, {Torchrun, "RANK", "WORLD_SIZE"}, "LOCAL_WORLD_SIZE");
   }
   if (environment("RANKWISE_WORLD_SIZE")) return std::nullopt;  // `rankwise run` on the simulator.
   if (environment("OMPI_COMM_WORLD_RANK")) {
-    return read_launch(environment, {OpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
-                       "OMPI_COMM_WORLD_LOCAL_SIZE");
+    return read_job_place(environment, {OpenMpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+                          "OMPI_COMM_WORLD_LOCAL_SIZE");
   }
   // `srun --mpi=pmi2` sets PMI_RANK too, but not the rest of MPICH's variables.
   const bool slurm = in_slurm_step(environment);
   if (environment("PMI_RANK") && (!slurm || environment("MPI_LOCALNRANKS"))) {
-    return read_launch(environment, {Mpich, "PMI_RANK", "PMI_SIZE"}, "MPI_LOCALNRANKS");
+    return read_job_place(environment, {Mpich, "PMI_RANK", "PMI_SIZE"}, "MPI_LOCALNRANKS");
   }
   if (!slurm) return std::nullopt;
   const char* size = environment("SLURM_STEP_NUM_TASKS") ? "SLURM_STEP_NUM_TASKS" : "SLURM_NTASKS";
-  return read_launch(environment, {Slurm, "SLURM_PROCID", size}, "");
+  return read_job_place(environment, {Slurm, "SLURM_PROCID", size}, "");
 }
 
 Config resolve(Config config, const Environment& environment) {
   validate(config);
-  if (const std::optional<Launch> launch = find_launch(environment)) {
-    adopt(config.world_size, "world_size", launch->size, launch->size_variable);
-    adopt(config.rank, "rank", launch->rank, launch->rank_variable);
+  if (const std::optional<JobPlace> job_place = find_job_place(environment)) {
+    adopt(config.world_size, "world_size", job_place->size, job_place->size_variable);
+    adopt(config.rank, "rank", job_place->rank, job_place->rank_variable);
   } else {
     // How `rankwise run -n` reaches the simulator's one process.
     adopt(config.world_size, "world_size",
@@ -131,8 +134,7 @@ Config resolve(Config config, const Environment& environment) {
 Placement place(const Config& config, int rank, const Environment& environment) {
   const bool nccl = config.backend == "nccl";
   const int on_host = config.rank ? local_rank(environment).value_or(rank) : rank;
-  const int per_node = config.sim.ranks_per_node.value_or(config.sim.cluster.ranks_per_node);
-  const int local = config.backend == "sim" ? rank % per_node : on_host;
+  const int local = config.backend == "sim" ? rank % ranks_per_node(config.sim) : on_host;
   if (!nccl && config.device != "cuda") return {.local_rank = local};
   int gpus = 0;
   try {

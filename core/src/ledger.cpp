@@ -14,21 +14,6 @@ constexpr std::size_t kMaxOpenCalls = 256;
 constexpr std::ptrdiff_t kOldestSeries = 512;
 constexpr std::ptrdiff_t kNewestSeries = 3584;
 
-Series series_of(CallKind kind, std::uint64_t channel, int rank, int peer) {
-  if (is_outgoing(kind)) return {channel, rank, peer};
-  return is_transfer(kind) ? Series(channel, peer, rank) : Series(channel, -1, -1);
-}
-
-Series series_of(const OpenCall& open) {
-  return series_of(open.call.kind, open.channel, open.call.rank, open.call.peer);
-}
-
-Series series_of(const Operation& call) {
-  const Group& group = *call.group;
-  return series_of(call.kind, call.is_transfer() ? call.channel : group.id,
-                   group.global_rank(group.rank), group.global_rank(call.peer));
-}
-
 class WithLedger final : public Decorator {
  public:
   WithLedger(std::unique_ptr<CommunicationPrimitive> rank, std::shared_ptr<Ledger> ledger)

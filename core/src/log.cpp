@@ -4,6 +4,7 @@
 #include <spdlog/sinks/stdout_sinks.h>
 
 #include "rankwise/detail/launcher.hpp"
+#include "rankwise/detail/text.hpp"
 #include "require_value.hpp"
 
 namespace rankwise::detail {

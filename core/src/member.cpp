@@ -65,7 +65,7 @@ CommHandle Member::start(std::vector<Operation> batch) {
 }
 
 Group Member::join(Operation&& split) {
-  const std::shared_ptr<Group> joined = split.joined;
+  const std::shared_ptr<Group> joined = split.internal.joined;
   call(std::move(split));
   if (joined->members) rank_->note_group(joined->id);
   return *joined;
@@ -77,13 +77,13 @@ std::optional<ProcessGroup> Member::split(int color, int key, const std::string&
   if (color < 0) return std::nullopt;
   joined.name =
       name.empty() ? fmt::format("{}#{}/{}", group_->name, counts_->collectives, color) : name;
-  return ProcessGroup(std::make_shared<Member>(rank_, std::move(joined)));
+  return group_of(std::make_shared<Member>(rank_, std::move(joined)));
 }
 
 std::shared_ptr<Member> Member::allocate(std::shared_ptr<Window> window, CallSite site) {
   Operation operation = calls::split(at(std::move(site)), {0, 0, rank_->unused_group_id()});
   operation.kind = CallKind::Allocate;
-  operation.window = std::move(window);
+  operation.internal.window = std::move(window);
   Group joined = join(std::move(operation));
   joined.name = group_->name;
   return Member(rank_, std::move(joined)).host_only();
@@ -134,14 +134,15 @@ std::vector<Operation> Member::numbered(std::vector<Operation> batch) {
   const std::uint64_t collectives =
       batch.size() - std::ranges::count_if(batch, &Operation::is_transfer);
   for (Operation& operation : batch) {
-    operation.host_only = host_only_ || !has_tensors(operation);
+    operation.internal.host_only = host_only_ || !has_tensors(operation);
     if (operation.is_transfer()) {
-      operation.channel = has_slot(operation.kind) ? slot_channel(*group_, operation.slot)
+      operation.channel = has_slot(operation.kind) ? slot_channel(*group_, operation.internal.slot)
                                                    : transfer_channel(*group_);
-      operation.number = ++counts_->transfers[{operation.kind, operation.peer, operation.slot}];
+      operation.number =
+          ++counts_->transfers[{operation.kind, operation.peer, operation.internal.slot}];
     } else {
       operation.number = ++counts_->collectives;
-      operation.batch_size = collectives;
+      operation.internal.batch_size = collectives;
     }
   }
   return batch;

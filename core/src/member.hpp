@@ -9,19 +9,11 @@
 #include <vector>
 
 #include "calls.hpp"
+#include "rankwise/detail/channels.hpp"
 #include "rankwise/detail/rank.hpp"
 #include "rankwise/operation.hpp"
 
 namespace rankwise::detail {
-
-/// A group's transfers and its collectives never share a channel, nor do two groups.
-inline std::uint64_t transfer_channel(const Group& group) { return 2 * group.id; }
-inline std::uint64_t collective_channel(const Group& group) { return 2 * group.id + 1; }
-
-/// Each slot of a window has one too, on which its signals and waits are counted.
-inline std::uint64_t slot_channel(const Group& group, int slot) {
-  return transfer_channel(group) + ((slot + std::uint64_t{1}) << 48);
-}
 
 constexpr std::string_view kCapturing =
     "it cannot be captured into a CUDA graph; make it between two graphs";

@@ -10,7 +10,7 @@
 #include "member.hpp"
 #include "mesh_axes.hpp"
 #include "rankwise/detail/config_support.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
 namespace rankwise {
 namespace {

@@ -39,7 +39,7 @@ struct Relay {
       out.copy_from(in);
       return {};
     }
-    Batch batch{ProcessGroup(member)};
+    Batch batch(detail::group_of(member));
     if (to) batch.send(detail::overlap(in, out) ? in.clone() : in, *to, site);
     if (from) {
       batch.recv(out, *from, site);
@@ -49,10 +49,6 @@ struct Relay {
     return batch.submit();
   }
 };
-
-Tensor zeros_like(const Tensor& in) {
-  return Tensor::zeros(in.shape(), in.dtype(), in.device()).named(in.name());
-}
 
 }  // namespace
 
@@ -74,7 +70,7 @@ void shift(const ProcessGroup& group, const Tensor& in, const Tensor& out, int b
 }
 
 Tensor shift(const ProcessGroup& group, const Tensor& in, int by, Ends ends, CallSite site) {
-  Tensor out = zeros_like(in);
+  Tensor out = detail::zeros_like(in).named(in.name());
   shift(group, in, out, by, ends, std::move(site));
   return out;
 }
@@ -96,7 +92,7 @@ void exchange(const ProcessGroup& group, const Tensor& in, const Tensor& out,
 }
 
 Tensor exchange(const ProcessGroup& group, const Tensor& in, int partner, CallSite site) {
-  Tensor out = zeros_like(in);
+  Tensor out = detail::zeros_like(in).named(in.name());
   exchange(group, in, out, partner, std::move(site));
   return out;
 }

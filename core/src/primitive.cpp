@@ -1,6 +1,8 @@
 #include "rankwise/primitive.hpp"
 
-#include "rankwise/detail/stalls.hpp"
+#include <algorithm>
+
+#include "rankwise/detail/referee.hpp"
 
 namespace rankwise {
 
@@ -27,8 +29,17 @@ bool Request::sleep_for(std::chrono::nanoseconds limit) const {
 }
 
 void CommunicationPrimitive::wait(const Request& request, std::chrono::nanoseconds deadline) {
-  if (request.sleep_for(deadline - now())) return;
-  abort(std::make_exception_ptr(detail::timeout_error(request, {})));
+  std::exception_ptr cause;
+  for (std::chrono::nanoseconds pause = std::chrono::milliseconds(250); !cause; pause *= 2) {
+    if (request.sleep_for(std::min(pause, deadline - now()))) return;
+    const bool overdue = now() >= deadline;
+    if (request.referee_ != nullptr) {
+      cause = request.referee_->judge(request, overdue);
+    } else if (overdue) {
+      cause = std::make_exception_ptr(detail::timeout_error(request, {}));
+    }
+  }
+  abort(cause);
   // Another thread may still be between two rounds of a collective.
   request.sleep_for(std::chrono::years(1));
 }

@@ -7,7 +7,7 @@
 #include "calls.hpp"
 #include "member.hpp"
 #include "rankwise/detail/host_only.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/detail/units.hpp"
 
 namespace rankwise {
@@ -19,7 +19,9 @@ Tensor room_for_all(const Tensor& in, int size) {
 
 }  // namespace
 
-ProcessGroup::ProcessGroup(std::shared_ptr<detail::Member> member) : member_(std::move(member)) {}
+ProcessGroup detail::group_of(std::shared_ptr<Member> member) {
+  return ProcessGroup(std::move(member));
+}
 
 int ProcessGroup::rank() const { return member_->group()->rank; }
 int ProcessGroup::size() const { return member_->group()->size(); }
@@ -27,7 +29,7 @@ const std::string& ProcessGroup::name() const { return member_->group()->name; }
 Device ProcessGroup::device() const { return member_->rank()->placement().device; }
 
 ProcessGroup ProcessGroup::after(const Event& event) const {
-  return ProcessGroup(member_->after(event));
+  return detail::group_of(member_->after(event));
 }
 
 const std::shared_ptr<detail::Member>& detail::member_of(const ProcessGroup& group) {
@@ -35,7 +37,7 @@ const std::shared_ptr<detail::Member>& detail::member_of(const ProcessGroup& gro
 }
 
 ProcessGroup detail::host_only(const ProcessGroup& group) {
-  return ProcessGroup(member_of(group)->host_only());
+  return group_of(member_of(group)->host_only());
 }
 
 int ProcessGroup::global_rank(int group_rank) const {

@@ -31,22 +31,21 @@ Rank::Rank(std::unique_ptr<CommunicationPrimitive> primitive, const Config& conf
 }
 
 ProcessGroup Rank::make_world() {
-  ProcessGroup world(std::make_shared<Member>(
+  ProcessGroup world = group_of(std::make_shared<Member>(
       shared_from_this(), Group{.id = 0, .name = "world", .members = everyone_, .rank = rank_}));
   named_.emplace("world", world);
   return world;
 }
 
 ProcessGroup Rank::make_group(std::uint64_t key, std::string name, std::vector<int> members) {
-  constexpr std::uint64_t kAboveSplits = std::uint64_t{1} << 46;  // And below the slots' channels.
   const auto own = std::ranges::find(members, rank_);
   const auto outside = [&](int rank) { return rank < 0 || rank >= std::ssize(*everyone_); };
   if (own == members.end() || std::ranges::any_of(members, outside))
     throw UsageError("a group's members must be ranks of the world, with the caller among them");
   const auto rank = static_cast<int>(own - members.begin());
-  return ProcessGroup(std::make_shared<Member>(
+  return group_of(std::make_shared<Member>(
       shared_from_this(),
-      Group{kAboveSplits | key % kAboveSplits, std::move(name),
+      Group{kKeyedGroups | key % kKeyedGroups, std::move(name),
             std::make_shared<const std::vector<int>>(std::move(members)), rank}));
 }
 
@@ -78,7 +77,7 @@ std::string Rank::objection_to(Device device) const {
 }
 
 Pending Rank::submit(std::vector<Operation> operations, bool blocking) {
-  if (!operations.front().host_only) {  // Freeing may wait for the GPU.
+  if (!operations.front().internal.host_only) {  // Freeing may wait for the GPU.
     release_handed_over();
     tidy_windows();
   }

@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/errors.hpp"
 
 namespace rankwise::detail {

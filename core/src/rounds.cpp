@@ -35,8 +35,8 @@ void Rounds::add(CallKind kind, const Tensor& data, int peer) {
   transfer.peer = peer;
   transfer.site = call_.site;
   transfer.channel = collective_channel(*call_.group);
-  transfer.part_of = &call_;
-  transfer.shared_envelope = envelope_;
+  transfer.internal.part_of = &call_;
+  transfer.internal.shared_envelope = envelope_;
   if (!under_way_) transfer.times = call_.times;
 }
 

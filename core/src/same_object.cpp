@@ -7,7 +7,7 @@
 
 #include "dissent.hpp"
 #include "rankwise/config.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/object.hpp"
 
 namespace rankwise {

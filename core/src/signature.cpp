@@ -31,8 +31,8 @@ std::string rows_of(const Operation& call) {
 }
 
 std::string terms_of(const Operation& call) {
-  if (call.kind == CallKind::Allocate) return call.window->terms;
-  return has_slot(call.kind) ? fmt::format("slot {}", call.slot) : "";
+  if (call.kind == CallKind::Allocate) return call.internal.window->terms;
+  return has_slot(call.kind) ? fmt::format("slot {}", call.internal.slot) : "";
 }
 
 }  // namespace
@@ -43,7 +43,7 @@ std::span<const std::int64_t> shared_rows(const Operation& call) {
 
 const Operation& whole_of(const Operation& part) {
   const Operation* whole = &part;
-  while (whole->part_of != nullptr) whole = whole->part_of;
+  while (whole->internal.part_of != nullptr) whole = whole->internal.part_of;
   return *whole;
 }
 
@@ -58,7 +58,7 @@ Signature signature_of(const Operation& alltoall, std::int64_t pair_rows) {
 }
 
 Signature signature_of(const Operation& operation) {
-  if (operation.part_of != nullptr) {
+  if (operation.internal.part_of != nullptr) {
     const Operation& whole = whole_of(operation);
     if (!compares_pairs(whole)) return signature_of(whole);
     const bool sends = operation.kind == CallKind::Send;
@@ -67,13 +67,13 @@ Signature signature_of(const Operation& operation) {
 
   const Group& group = *operation.group;
   const bool allocates = operation.kind == CallKind::Allocate;
-  const Tensor& tensor = allocates ? operation.window->own.data : operation.tensor();
+  const Tensor& tensor = allocates ? operation.internal.window->own.data : operation.tensor();
   const bool uneven = !operation.send_rows.empty();
   return {.kind = operation.kind,
           .uneven = uneven,
           .meta = tensor.device() == Device::meta(),
           .number = operation.number,
-          .batch_size = operation.batch_size,
+          .batch_size = operation.internal.batch_size,
           .op = operation.op,
           .peer = operation.is_transfer() ? group.global_rank(operation.peer) : operation.peer,
           .dtype = tensor.dtype(),
@@ -81,7 +81,7 @@ Signature signature_of(const Operation& operation) {
           .rows = rows_of(operation),
           .name = tensor.name(),
           .terms = terms_of(operation),
-          .rank = group.global_rank(group.rank),
+          .rank = group.global_rank(),
           .group = group.name.substr(0, kMaxLabelBytes),
           .file = std::string(file_name(operation.site)),
           .line = operation.site.line()};

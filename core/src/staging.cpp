@@ -10,6 +10,7 @@
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/memory.hpp"
 #include "rankwise/detail/own_streams.hpp"
+#include "rankwise/detail/posted.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {
@@ -83,7 +84,7 @@ class Staging final : public Decorator {
       abort(std::make_exception_ptr(device_error(request.operations().front(), refusal.what())));
       error = failure();
     }
-    for (std::size_t i = 0; i < request.operations().size(); ++i) staged.request->complete(error);
+    complete_all(*staged.request, error);
     pinned_.give_back(staged.pinned_loans);
     on_gpu_.give_back(staged.device_loans);
     staged_.erase(found);
@@ -103,7 +104,7 @@ class Staging final : public Decorator {
 
  private:
   bool is_foreign(const Operation& call) const {
-    if (is_cuda(served_)) return !call.host_only && !is_cuda(call.device());
+    if (is_cuda(served_)) return !call.internal.host_only && !is_cuda(call.device());
     return is_cuda(call.device());
   }
 

@@ -155,8 +155,7 @@ std::string_view cycle_hint(const Cycle& cycle) {
   const std::size_t receives = count(CallKind::Recv);
   if (sends + receives == 0) {
     return "a rank's collectives meet in its own order, across all groups; look for one that a "
-           "rank "
-           "skips, or makes too late";
+           "rank skips, or makes too late";
   }
   if (sends + receives < cycle.size()) {
     return "a rank is in a collective before it has made its end of a transfer; start that end "

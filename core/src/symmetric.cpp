@@ -17,7 +17,7 @@ Operation draft_call(const Allocation& memory, CallKind kind, const Tensor& own,
                  .out = own,
                  .peer = peer,
                  .site = std::move(site),
-                 .window = memory.window()};
+                 .internal = {.window = memory.window()}};
   if (peer < 0 || peer >= call.group->size())
     calls::refuse(call, calls::no_member(*call.group, "peer", peer));
   return call;
@@ -38,7 +38,7 @@ void move_elements(const Allocation& memory, CallKind kind, const Tensor& own, i
           "meta goes only with meta");
   require(offset >= 0 && offset <= data.numel() - own.numel(), "it must lie within the memory");
   require(kind == CallKind::Put || !own.read_only(), "the tensor wraps const memory");
-  call.offset = offset;
+  call.internal.offset = offset;
   memory.call(std::move(call));
 }
 
@@ -47,7 +47,7 @@ void use_slot(const Allocation& memory, CallKind kind, int peer, int slot, CallS
       draft_call(memory, kind, Tensor().named(memory.options().name), peer, std::move(site));
   if (const int slots = memory.options().signal_slots; slot < 0 || slot >= slots)
     calls::refuse(call, fmt::format("the slot is {}, but there are 0 to {}", slot, slots - 1));
-  call.slot = slot;
+  call.internal.slot = slot;
   memory.call(std::move(call));
 }
 

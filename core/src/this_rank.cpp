@@ -22,8 +22,8 @@ struct ProcessIdentities {
 };
 
 ProcessIdentities& process_identities() {
-  static auto* const all =
-      new ProcessIdentities;  // A static Process ends after any static of ours.
+  // Never destroyed, since a static Process may end after any static of ours.
+  static auto* const all = new ProcessIdentities;
   return *all;
 }
 

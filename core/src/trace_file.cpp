@@ -10,7 +10,7 @@
 #include <cstdio>
 #include <system_error>
 
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/detail/units.hpp"
 #include "rankwise/errors.hpp"
 #include "trace_json.hpp"

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "json_value.hpp"
+#include "json_text.hpp"
 #include "rankwise/detail/signature.hpp"
 
 namespace rankwise::detail {
@@ -39,7 +39,7 @@ std::string meeting_of(const TraceEvent& event, const Operation& call) {
   const bool sends = is_outgoing(call.kind);
   std::string meeting = fmt::format("{}.{}>{}#{}", group.id, sends ? event.rank : *event.peer,
                                     sends ? *event.peer : event.rank, call.number);
-  if (has_slot(call.kind)) return fmt::format("{} slot {}", meeting, call.slot);
+  if (has_slot(call.kind)) return fmt::format("{} slot {}", meeting, call.internal.slot);
   return is_one_sided(call.kind) ? fmt::format("{} {}", meeting, event.name) : meeting;
 }
 

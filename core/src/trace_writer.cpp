@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "rankwise/detail/nap.hpp"
+
 namespace rankwise::detail {
 
 std::chrono::nanoseconds TraceWriter::open(std::string_view backend, int world_size, int ranks) {
@@ -9,10 +11,8 @@ std::chrono::nanoseconds TraceWriter::open(std::string_view backend, int world_s
   const std::chrono::nanoseconds origin = file_.open(backend, world_size);
   if (backend == "sim") return origin;
   thread_ = std::jthread([this](const std::stop_token& stop) {
-    for (; !stop.stop_requested(); write()) {
-      std::unique_lock lock(mutex_);
-      never_.wait_for(lock, stop, std::chrono::milliseconds(500), [] { return false; });
-    }
+    while (nap(stop, std::chrono::milliseconds(500))) write();
+    write();
   });
   return origin;
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <condition_variable>
 #include <map>
 #include <mutex>
 #include <string>
@@ -31,7 +30,6 @@ class TraceWriter {
   std::mutex mutex_;
   std::map<int, std::string> unwritten_;  // By rank, so that a simulation's trace repeats exactly.
   int unfinished_ = 0;
-  std::condition_variable_any never_;
   std::jthread thread_;
 };
 

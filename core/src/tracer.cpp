@@ -109,8 +109,9 @@ void Tracer::ended(const Request& request, Time now) {
     event.group_size = call.group->size();
     if (call.is_transfer()) event.peer = call.group->global_rank(call.peer);
     event.tensor = call.tensor().name();
-    event.bytes =
-        call.joined ? 0 : static_cast<std::int64_t>(std::max(call.in.bytes(), call.out.bytes()));
+    event.bytes = call.internal.joined
+                      ? 0
+                      : static_cast<std::int64_t>(std::max(call.in.bytes(), call.out.bytes()));
     event.algorithm = algorithm;
     event.file = file_name(call.site);
     event.line = call.site.line();

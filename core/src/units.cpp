@@ -7,6 +7,8 @@
 #include <cmath>
 #include <span>
 
+#include "choices.hpp"
+
 namespace rankwise::detail {
 namespace {
 
@@ -20,12 +22,16 @@ constexpr std::int64_t kMega = kKilo * kKilo;
 constexpr std::int64_t kGiga = kKilo * kMega;
 constexpr std::int64_t kTera = kKilo * kGiga;
 
-constexpr std::array<Unit, 6> kNanoseconds{{{"h", 3600 * kGiga},
-                                            {"min", 60 * kGiga},
-                                            {"s", kGiga},
-                                            {"ms", kMega},
-                                            {"us", kKilo},
-                                            {"ns", 1}}};
+constexpr std::int64_t kMinute = 60 * kGiga;
+constexpr std::int64_t kHour = 60 * kMinute;
+
+/// From the largest down. The first name of each is the one that is printed.
+constexpr auto kNanoseconds = std::to_array<Unit>(
+    {{"h", kHour},        {"hr", kHour},        {"hrs", kHour},     {"hour", kHour},
+     {"hours", kHour},    {"min", kMinute},     {"m", kMinute},     {"mins", kMinute},
+     {"minute", kMinute}, {"minutes", kMinute}, {"s", kGiga},       {"sec", kGiga},
+     {"secs", kGiga},     {"second", kGiga},    {"seconds", kGiga}, {"ms", kMega},
+     {"us", kKilo},       {"\u00b5s", kKilo},   {"\u03bcs", kKilo}, {"ns", 1}});
 
 constexpr std::array<Unit, 10> kBitsPerSecond{{{"b/s", 1},
                                                {"kb/s", kKilo},
@@ -56,13 +62,13 @@ constexpr std::array<Unit, 15> kBytes{{{"", 1},
 
 std::optional<double> parse_quantity(std::string_view text, std::span<const Unit> units,
                                      double divisor) {
+  text = trimmed(text);
   double number = 0;
   const auto [rest, error] = std::from_chars(text.data(), text.data() + text.size(), number);
   if (error != std::errc() || !std::isfinite(number)) return std::nullopt;
   text.remove_prefix(rest - text.data());
-  if (text.starts_with(' ')) text.remove_prefix(1);
   for (const auto [name, scale] : units) {
-    if (text == name) return number * static_cast<double>(scale) / divisor;
+    if (trimmed(text) == name) return number * static_cast<double>(scale) / divisor;
   }
   return std::nullopt;
 }
@@ -86,11 +92,11 @@ std::optional<std::int64_t> parse_integer(std::string_view text) {
 }
 
 std::optional<double> parse_seconds(std::string_view text) {
-  return parse_quantity(respelled(text, {"\u00b5s", "\u03bcs"}, "us"), kNanoseconds, 1e9);
+  return parse_quantity(folded(text), kNanoseconds, 1e9);
 }
 
 std::optional<double> parse_bandwidth(std::string_view text) {
-  return parse_quantity(respelled(text, {"bps", "bit/s"}, "b/s"), kBitsPerSecond, 8);
+  return parse_quantity(respelled(trimmed(text), {"bps", "bit/s"}, "b/s"), kBitsPerSecond, 8);
 }
 
 std::optional<std::int64_t> parse_bytes(std::string_view text) {

@@ -5,7 +5,7 @@
 
 #include <climits>
 
-#include "launch.hpp"
+#include "job_place.hpp"
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/errors.hpp"
 
@@ -37,17 +37,17 @@ std::string mpich_proxy(const Environment& environment) {
   return std::to_string(peer.pid);
 }
 
-std::optional<std::string> job_of(const Launch& launch, const Environment& environment) {
+std::optional<std::string> job_of(const JobPlace& job_place, const Environment& environment) {
   const auto text = [&](const char* name) { return environment(name).value_or(""); };
-  switch (launch.by) {
-    case Launch::By::OpenMpi:
+  switch (job_place.by) {
+    case JobPlace::By::OpenMpi:
       return "ompi " + text("PMIX_NAMESPACE");
-    case Launch::By::Slurm:
+    case JobPlace::By::Slurm:
       return fmt::format("slurm {}.{}", text("SLURM_JOB_ID"), text("SLURM_STEP_ID"));
-    case Launch::By::Mpich:
-      if (launch.one_host) return "mpich " + mpich_proxy(environment);
+    case JobPlace::By::Mpich:
+      if (job_place.one_host) return "mpich " + mpich_proxy(environment);
       break;
-    case Launch::By::Torchrun:
+    case JobPlace::By::Torchrun:
       break;
   }
   return std::nullopt;
@@ -62,24 +62,24 @@ std::vector<std::uint16_t> ports_of(std::string_view job) {
   return ports;
 }
 
-std::optional<std::string> host_of(const std::optional<Launch>& launch,
+std::optional<std::string> host_of(const std::optional<JobPlace>& job_place,
                                    const Environment& environment) {
   if (std::optional<std::string> host = environment("MASTER_ADDR")) {
     const bool bracketed = host->starts_with('[') && host->ends_with(']');
     return bracketed ? host->substr(1, host->size() - 2) : host;
   }
-  if (!launch || launch->by == Launch::By::Torchrun) return std::nullopt;
-  if (launch->one_host) return "localhost";
+  if (!job_place || job_place->by == JobPlace::By::Torchrun) return std::nullopt;
+  if (job_place->one_host) return "localhost";
   const std::optional<std::string> nodes = environment("SLURM_STEP_NODELIST");
-  if (launch->by == Launch::By::Slurm && nodes) return first_host(*nodes);
+  if (job_place->by == JobPlace::By::Slurm && nodes) return first_host(*nodes);
   return std::nullopt;
 }
 
 }  // namespace
 
 Venue find_venue(const Config& config, const Environment& environment) {
-  const std::optional<Launch> launch = find_launch(environment);
-  Venue venue{.one_host = launch && launch->one_host,
+  const std::optional<JobPlace> job_place = find_job_place(environment);
+  Venue venue{.one_host = job_place && job_place->one_host,
               .secret = environment("RANKWISE_SECRET").value_or("")};
   if (!config.tcp.address.empty()) {
     const Address address = parse_address(config.tcp.address, "\"tcp.address\"");
@@ -88,13 +88,13 @@ Venue find_venue(const Config& config, const Environment& environment) {
     return venue;
   }
 
-  const std::optional<std::string> host = host_of(launch, environment);
+  const std::optional<std::string> host = host_of(job_place, environment);
   if (const std::optional<int> port = read_number(environment, "MASTER_PORT", 1, 65535)) {
     venue.ports = {static_cast<std::uint16_t>(*port)};
-    venue.is_store = launch && launch->by == Launch::By::Torchrun &&
+    venue.is_store = job_place && job_place->by == JobPlace::By::Torchrun &&
                      environment("TORCHELASTIC_USE_AGENT_STORE") == "True";
   } else if (const std::optional<std::string> job =
-                 launch ? job_of(*launch, environment) : std::nullopt) {
+                 job_place ? job_of(*job_place, environment) : std::nullopt) {
     venue.job = *job;
     venue.ports = ports_of(*job);
   }

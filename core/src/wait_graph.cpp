@@ -51,19 +51,16 @@ const OpenCall* WaitGraph::first_collective(int rank) const {
   return first == calls.end() ? nullptr : &*first;
 }
 
-// On each route, the k-th send meets the k-th receive.
+// In each series, the k-th send meets the k-th receive.
 void WaitGraph::match_transfers() {
-  std::map<Route, std::array<std::vector<const OpenCall*>, 2>> routes;
+  std::map<Series, std::array<std::vector<const OpenCall*>, 2>> ends_of;
   for (const auto& [rank, report] : reports_) {
     for (const OpenCall& open : report.calls) {
       if (!open.call.is_transfer() || open.held_by) continue;
-      const bool sends = is_outgoing(open.call.kind);
-      const int peer = open.call.peer;
-      routes[sends ? Route(open.channel, rank, peer) : Route(open.channel, peer, rank)][sends]
-          .push_back(&open);
+      ends_of[series_of(open)][is_outgoing(open.call.kind)].push_back(&open);
     }
   }
-  for (const auto& [route, ends] : routes) {
+  for (const auto& [series, ends] : ends_of) {
     const std::size_t met = std::min(ends[0].size(), ends[1].size());
     for (const std::vector<const OpenCall*>& end : ends) {
       for (std::size_t i = 0; i < end.size(); ++i) {

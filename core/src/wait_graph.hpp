@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -43,8 +42,7 @@ class WaitGraph {
   std::vector<int> holdouts(int rank) const;
 
  private:
-  using GroupKey = std::pair<std::uint64_t, int>;     // Id, first member.
-  using Route = std::tuple<std::uint64_t, int, int>;  // Channel, sender, receiver.
+  using GroupKey = std::pair<std::uint64_t, int>;  // Id, first member.
 
   struct Node {
     enum class Kind { Code, Queue, Group };

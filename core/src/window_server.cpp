@@ -50,8 +50,8 @@ Operation WindowServer::transfer(CallKind kind, const Tensor& data, int peer, bo
           .out = data,
           .peer = peer,
           .site = site_,
-          .host_only = true,
-          .channel = answer ? collective_channel(*group_) : transfer_channel(*group_)};
+          .channel = answer ? collective_channel(*group_) : transfer_channel(*group_),
+          .internal = {.host_only = true}};
 }
 
 Operation WindowServer::send_note(Note note, int peer) const {
@@ -68,7 +68,8 @@ void WindowServer::start(const std::shared_ptr<Request>& request) {
 
   const bool puts = call.kind == CallKind::Put;
   std::vector sends{send_note(
-      {puts ? Note::Put : Note::Signal, call.offset, call.in.numel(), call.slot}, call.peer)};
+      {puts ? Note::Put : Note::Signal, call.internal.offset, call.in.numel(), call.internal.slot},
+      call.peer)};
   if (puts) sends.push_back(transfer(CallKind::Send, flat(call.in), call.peer));
   transfers_.submit(std::make_shared<Request>(std::move(sends), true, finishing(request)));
 }
@@ -77,7 +78,7 @@ void WindowServer::start_on_own_copy(Request& request) {
   const Operation& call = request.operations().front();
   if (call.kind == CallKind::Put) own_.part(call).copy_from(flat(call.in));
   if (call.kind == CallKind::Get) flat(call.out).copy_from(own_.part(call));
-  if (call.kind == CallKind::Signal) update([&] { ++signals_[{call.peer, call.slot}]; });
+  if (call.kind == CallKind::Signal) update([&] { ++signals_[{call.peer, call.internal.slot}]; });
   request.complete();
 }
 
@@ -96,7 +97,7 @@ void WindowServer::start_get(const std::shared_ptr<Request>& request) {
   transfers_.submit(std::make_shared<Request>(
       std::vector{transfer(CallKind::Recv, flat(call.out), call.peer, /*answer=*/true),
                   transfer(CallKind::Recv, served, call.peer, /*answer=*/true),
-                  send_note({Note::Get, call.offset, call.out.numel()}, call.peer)},
+                  send_note({Note::Get, call.internal.offset, call.out.numel()}, call.peer)},
       true, finish));
 }
 
@@ -195,7 +196,7 @@ bool WindowServer::copy_with_gpu(const Tensor& to, const Tensor& from) {
     to.copy_from(from);
     return true;
   } catch (const BackendError& error) {
-    const int rank = group_->global_rank(group_->rank);
+    const int rank = group_->global_rank();
     note_error(std::make_exception_ptr(
         BackendError(fmt::format("rank {} cannot serve the symmetric memory from {}: {}", rank,
                                  site_text(site_), error.what()),
@@ -217,7 +218,7 @@ void WindowServer::update(Change change) {
   if (!wait_) return;
   const Operation& call = wait_->operations().front();
   std::exception_ptr error = error_;
-  if (!error && signals_[{call.peer, call.slot}] < call.number) {
+  if (!error && signals_[{call.peer, call.internal.slot}] < call.number) {
     if (call.peer != group_->rank && !gone_.contains(call.peer)) return;
     error = std::make_exception_ptr(unsignalled_error(call));
   }

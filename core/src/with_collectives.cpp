@@ -5,9 +5,9 @@
 #include <map>
 #include <mutex>
 
+#include "rankwise/detail/decorator.hpp"
 #include "rankwise/detail/posted.hpp"
 #include "rankwise/detail/thresholds.hpp"
-#include "rankwise/primitive.hpp"
 #include "rounds.hpp"
 
 namespace rankwise {
@@ -36,20 +36,20 @@ struct Run {
 
 /// A group's collectives share one channel, so they run one after the other, from a queue. Those of
 /// different groups overlap. No lock is held while an algorithm or the backend runs.
-class WithCollectives final : public CommunicationPrimitive {
+class WithCollectives final : public detail::Decorator {
  public:
-  explicit WithCollectives(std::unique_ptr<CommunicationPrimitive> transfers)
-      : transfers_(std::move(transfers)) {}
+  using Decorator::Decorator;
+  ~WithCollectives() override { end_inner(); }
 
   void submit(std::shared_ptr<Request> request) override {
     const std::vector<Operation>& operations = request->operations();
     if (std::ranges::all_of(operations, &Operation::is_transfer)) {
-      transfers_->submit(std::move(request));
+      inner().submit(std::move(request));
       return;
     }
     for (const Operation& operation : operations) {
       if (operation.is_transfer()) {
-        transfers_->submit(std::make_shared<Request>(
+        inner().submit(std::make_shared<Request>(
             std::vector{operation}, request->blocking(),
             [request](std::exception_ptr error) { request->complete(std::move(error)); }));
       } else {
@@ -57,18 +57,6 @@ class WithCollectives final : public CommunicationPrimitive {
       }
     }
   }
-
-  void abort(std::exception_ptr cause) override { transfers_->abort(std::move(cause)); }
-  std::exception_ptr failure() const override { return transfers_->failure(); }
-  void close() override { transfers_->close(); }
-  void wait(const Request& request, std::chrono::nanoseconds deadline) override {
-    transfers_->wait(request, deadline);
-  }
-  void poll(const Request& request, std::chrono::nanoseconds deadline) override {
-    transfers_->poll(request, deadline);
-  }
-  std::chrono::nanoseconds now() const override { return transfers_->now(); }
-  void elapse(std::chrono::nanoseconds duration) override { transfers_->elapse(duration); }
 
  private:
   /// Returns the call's run if it is its turn.
@@ -130,12 +118,12 @@ class WithCollectives final : public CommunicationPrimitive {
         continue;
       }
       run->baton = false;
-      transfers_->submit(std::make_shared<Request>(run->rounds.take_transfers(),
-                                                   run->posted.request->blocking(),
-                                                   [this, run](std::exception_ptr error) {
-                                                     run->error = std::move(error);
-                                                     if (run->baton.exchange(true)) advance(run);
-                                                   }));
+      inner().submit(std::make_shared<Request>(run->rounds.take_transfers(),
+                                               run->posted.request->blocking(),
+                                               [this, run](std::exception_ptr error) {
+                                                 run->error = std::move(error);
+                                                 if (run->baton.exchange(true)) advance(run);
+                                               }));
       if (!run->baton.exchange(true)) return;
     }
   }
@@ -144,7 +132,6 @@ class WithCollectives final : public CommunicationPrimitive {
   std::map<std::uint64_t, std::list<Posted>> queues_;  // By group: those behind the running call.
   Tensor spare_;                                       // Scratch that no run holds.
   std::exception_ptr failure_;
-  std::unique_ptr<CommunicationPrimitive> transfers_;  // Last, so its threads end first.
 };
 
 }  // namespace

@@ -13,9 +13,9 @@ class WithWindows final : public Decorator {
 
   void submit(std::shared_ptr<Request> request) override {
     const Operation& call = request->operations().front();
-    if (!call.window) return inner().submit(std::move(request));
+    if (!call.internal.window) return inner().submit(std::move(request));
     if (call.kind == CallKind::Allocate) return allocate(request);
-    static_cast<WindowServer&>(*call.window->service).start(request);
+    static_cast<WindowServer&>(*call.internal.window->service).start(request);
   }
 
   void wait(const Request& request, std::chrono::nanoseconds deadline) override {
@@ -47,19 +47,19 @@ class WithWindows final : public Decorator {
     const Operation& call = request->operations().front();
     Operation split = call;
     split.kind = CallKind::Split;
-    split.window.reset();
-    split.part_of = &call;
+    split.internal.window.reset();
+    split.internal.part_of = &call;
     inner().submit(std::make_shared<Request>(
         std::vector{std::move(split)}, /*blocking=*/true,
         [request](std::exception_ptr error) { request->complete(std::move(error)); }));
   }
 
   void open(const Operation& allocate) {
-    Group group = *allocate.joined;
+    Group group = *allocate.internal.joined;
     group.name = allocate.group->name;
-    const auto server = std::make_shared<WindowServer>(inner(), allocate.window->own,
+    const auto server = std::make_shared<WindowServer>(inner(), allocate.internal.window->own,
                                                        std::move(group), allocate.site);
-    allocate.window->service = server;
+    allocate.internal.window->service = server;
     std::erase_if(servers_,
                   [](const std::weak_ptr<WindowServer>& known) { return known.expired(); });
     servers_.push_back(server);

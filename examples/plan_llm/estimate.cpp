@@ -238,10 +238,8 @@ RankResult run_step(const ProcessGroup& world, const Job& job, const Layout& lay
   pipeline.compute_gradients(replicas, model.stage());
   if (guard.admit()) optimizer.step();
 
-  double bytes = model.bytes() + static_cast<double>(pipeline.bytes());
-  const train::State moments = optimizer.state();
-  for (const auto& [name, entry] : moments.entries())
-    bytes += static_cast<double>(entry.tensor.bytes());
+  const double bytes =
+      model.bytes() + static_cast<double>(pipeline.bytes() + optimizer.state().bytes());
   return {mesh["pp"].rank(), replicas.rounds(), model.pass_times(), seconds(world.now() - start),
           bytes};
 }

@@ -55,8 +55,7 @@ std::vector<Layout> layouts_for(const Job& job, const Search& search) {
   if (!layouts.empty()) return layouts;
   throw std::runtime_error(fmt::format(
       "there is no layout of {} GPUs: tp * pp * cp must divide them, and leave at most {} "
-      "replicas; "
-      "tp must divide the {} key heads, and cp the sequence; pp is at most the {} layers",
+      "replicas; tp must divide the {} key heads, and cp the sequence; pp is at most the {} layers",
       search.gpus, job.batch, job.model.kv_heads, job.model.layers));
 }
 

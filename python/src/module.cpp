@@ -11,6 +11,7 @@
 #include <mutex>
 
 #include "calls.hpp"
+#include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/connect.hpp"
 #include "rankwise/dlpack.hpp"
 
@@ -144,9 +145,7 @@ void bind_config(nb::module_& module) {
           "timeout_ns", [](const Config& c) { return c.timeout.count(); },
           [](Config& c, std::int64_t time) { c.timeout = nanoseconds(time); })
       .def_prop_ro("stuck_after_ns", [](const Config& c) { return c.sim.stuck_after.count(); })
-      .def_prop_ro("ranks_per_node", [](const Config& c) {
-        return c.sim.ranks_per_node.value_or(c.sim.cluster.ranks_per_node);
-      });
+      .def_prop_ro("ranks_per_node", [](const Config& c) { return detail::ranks_per_node(c.sim); });
 }
 
 void bind_rank(nb::module_& module) {

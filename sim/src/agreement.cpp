@@ -6,6 +6,7 @@
 #include "meeting.hpp"
 #include "rankwise/detail/access.hpp"
 #include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/signature.hpp"
 
 namespace rankwise::sim {
 namespace {
@@ -37,7 +38,7 @@ void show_one_count(const Meeting& meeting, std::ptrdiff_t odd, std::vector<Sign
 
 void check_agreement(const Meeting& meeting) {
   const Operation& first = *meeting.front().call;
-  if (is_one_sided(first.kind)) return;
+  if (detail::is_one_sided(first.kind)) return;
   if (first.is_transfer()) return check_envelope(envelope(first), *meeting.back().call);
 
   std::vector<Signature> calls;

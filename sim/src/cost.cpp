@@ -3,8 +3,8 @@
 #include <bit>
 #include <cmath>
 
+#include "hardware.hpp"
 #include "rankwise/detail/thresholds.hpp"
-#include "wires.hpp"
 
 namespace rankwise::sim {
 namespace {
@@ -17,11 +17,11 @@ double levels_of(const Pattern& call) {
 /// piece.
 double whole_passes(const Pattern& call) { return call.ranks / (call.ranks - 1.0); }
 
-Estimate estimate_ideal(const Pattern& call, const Wires& wires) {
+Estimate estimate_ideal(const Pattern& call, const Hardware& hardware) {
   const double rounds = call.kind == CallKind::AllReduce ? 2 : 1;
   const bool rooted = call.kind == CallKind::Broadcast || call.kind == CallKind::Reduce;
   const double passes = rooted ? whole_passes(call) : rounds;
-  return {"ideal", rounds * levels_of(call) * wires.longest_hop, wires.busy(passes, passes)};
+  return {"ideal", rounds * levels_of(call) * hardware.longest_hop, hardware.busy(passes, passes)};
 }
 
 /// How core's algorithms.cpp carries a call.
@@ -75,14 +75,14 @@ TcpWay tcp_way(const Pattern& call) {
   }
 }
 
-Estimate estimate_tcp(const Pattern& call, const Wires& wires, const detail::Tuning& t) {
+Estimate estimate_tcp(const Pattern& call, const Hardware& hardware, const detail::Tuning& t) {
   const TcpWay way = tcp_way(call);
   const double peers = way.algorithm == "direct" ? std::max(call.ranks - call.per_node, 1) : 1;
   const double crowd = std::pow(peers, t.tcp_crowding);
   return {
       way.algorithm,
-      way.rounds * wires.longest_hop + (t.tcp_launch + way.messages * t.tcp_peer) * kMicrosecond,
-      wires.busy(way.passes / t.tcp_link_efficiency, way.passes * crowd / t.tcp_nic_efficiency)};
+      way.rounds * hardware.longest_hop + (t.tcp_launch + way.messages * t.tcp_peer) * kMicrosecond,
+      hardware.busy(way.passes / t.tcp_link_efficiency, way.passes * crowd / t.tcp_nic_efficiency)};
 }
 
 }  // namespace
@@ -91,9 +91,9 @@ Estimate estimate(const Pattern& pattern, const Cluster& cluster, const detail::
   if (pattern.ranks == 1) return {"local"};
   if (cluster.algorithms == Cluster::Algorithms::Nccl)
     return estimate_nccl(pattern, cluster, tuning);
-  const Wires wires(pattern, cluster);
-  return cluster.algorithms == Cluster::Algorithms::Tcp ? estimate_tcp(pattern, wires, tuning)
-                                                        : estimate_ideal(pattern, wires);
+  const Hardware hardware(pattern, cluster);
+  return cluster.algorithms == Cluster::Algorithms::Tcp ? estimate_tcp(pattern, hardware, tuning)
+                                                        : estimate_ideal(pattern, hardware);
 }
 
 }  // namespace rankwise::sim

@@ -71,7 +71,7 @@ void split(const Meeting& meeting) {
     std::memcpy(&ballots[i], meeting[i].call->in.data(), sizeof(detail::Ballot));
   }
   const std::vector<Group> groups = detail::divide(*meeting.front().call->group, ballots);
-  for (std::size_t i = 0; i < meeting.size(); ++i) *meeting[i].call->joined = groups[i];
+  for (std::size_t i = 0; i < meeting.size(); ++i) *meeting[i].call->internal.joined = groups[i];
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ std::vector<Tensor> outputs_of(const Operation& call) {
 /// An alltoall that only gives is passed over, as a receiver's output may hold none of its data;
 /// and so is a put, which has no receiver.
 bool can_be_flipped(const Operation& call) {
-  if (call.joined || call.kind == CallKind::Put || call.group->size() == 1) return false;
+  if (call.internal.joined || call.kind == CallKind::Put || call.group->size() == 1) return false;
   if (!outputs_of(call).empty()) return true;
   return call.kind != CallKind::AllToAll && !detail::accesses_of({&call, 1}).empty();
 }

@@ -9,7 +9,7 @@ std::vector<int> parties_of(const Meeting& meeting) {
   ranks.reserve(meeting.size());
   for (const Posted& member : meeting) ranks.push_back(member.rank());
   const Operation& first = *meeting.front().call;
-  if (is_one_sided(first.kind)) {
+  if (detail::is_one_sided(first.kind)) {
     ranks.insert(detail::is_outgoing(first.kind) ? ranks.end() : ranks.begin(),
                  first.group->global_rank(first.peer));
   }
@@ -27,10 +27,9 @@ std::vector<Meeting> Matcher::post(Posted posted) {
 std::vector<Meeting> Matcher::post_transfer(Posted posted) {
   const Operation& call = *posted.call;
   const bool sends = call.kind == CallKind::Send;
-  const int peer = call.group->global_rank(call.peer);
-  const Route route{call.channel, sends ? posted.rank() : peer, sends ? peer : posted.rank()};
+  const detail::Series series = detail::series_of(call);
 
-  std::list<Posted>& queue = transfers_[route];
+  std::list<Posted>& queue = transfers_[series];
   if (queue.empty() || queue.front().call->kind == call.kind) {
     queue.push_back(std::move(posted));
     return {};
@@ -38,7 +37,7 @@ std::vector<Meeting> Matcher::post_transfer(Posted posted) {
   Meeting meeting{std::move(queue.front()), std::move(posted)};
   if (sends) std::swap(meeting.front(), meeting.back());
   queue.pop_front();
-  if (queue.empty()) transfers_.erase(route);
+  if (queue.empty()) transfers_.erase(series);
   return {std::move(meeting)};
 }
 
@@ -64,7 +63,7 @@ std::vector<Meeting> Matcher::arrive(int rank) {
 
 std::vector<Posted> Matcher::calls() const {
   std::vector<Posted> all;
-  for (const auto& [route, queue] : transfers_) all.insert(all.end(), queue.begin(), queue.end());
+  for (const auto& [series, queue] : transfers_) all.insert(all.end(), queue.begin(), queue.end());
   for (const auto& queue : collectives_) all.insert(all.end(), queue.begin(), queue.end());
   return all;
 }

@@ -3,11 +3,11 @@
 #include <cstdint>
 #include <list>
 #include <map>
-#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "meeting.hpp"
+#include "rankwise/detail/channels.hpp"
 
 namespace rankwise::sim {
 
@@ -24,15 +24,15 @@ class Matcher {
   std::vector<Posted> calls() const;
 
  private:
-  using Route = std::tuple<std::uint64_t, int, int>;  // Channel, sender, receiver.
-  using GroupKey = std::pair<std::uint64_t, int>;     // Id, first member.
+  using GroupKey = std::pair<std::uint64_t, int>;  // Id, first member.
 
   static GroupKey key_of(const Group& group) { return {group.id, group.global_rank(0)}; }
   std::vector<Meeting> post_transfer(Posted posted);
   std::vector<Meeting> arrive(int rank);
 
-  std::map<Route, std::list<Posted>> transfers_;  // Each list is all sends, or all receives.
-  std::vector<std::list<Posted>> collectives_;    // By rank. Only the first of each has arrived.
+  std::map<detail::Series, std::list<Posted>>
+      transfers_;                               // Each list is all sends, or all receives.
+  std::vector<std::list<Posted>> collectives_;  // By rank. Only the first of each has arrived.
   std::map<GroupKey, int> arrivals_;
 };
 

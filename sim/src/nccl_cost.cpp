@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "wires.hpp"
+#include "hardware.hpp"
 
 namespace rankwise::sim {
 namespace {
@@ -15,7 +15,7 @@ class NcclModel {
   NcclModel(const Pattern& pattern, const Cluster& cluster, const Tuning& tuning)
       : call_(pattern),
         t_(tuning),
-        wires_(pattern, cluster),
+        hardware_(pattern, cluster),
         crowd_(std::pow(std::max(pattern.per_node, 2) / 2.0, tuning.crowding)),
         switch_reduces_(cluster.switch_reduces) {}
 
@@ -57,11 +57,11 @@ class NcclModel {
   }
 
   double link_hop(const Tuning::Protocol& p) const {
-    return wires_.link_latency + p.link_hop * kMicrosecond;
+    return hardware_.link_latency + p.link_hop * kMicrosecond;
   }
   /// Simple needs two trips: the data, and then its flag.
   double nic_hop(const Tuning::Protocol& p, int trips) const {
-    return trips * wires_.nic_latency + p.nic_hop * kMicrosecond;
+    return trips * hardware_.nic_latency + p.nic_hop * kMicrosecond;
   }
   double depth(int count) const { return std::log2(count); }
 
@@ -76,20 +76,20 @@ class NcclModel {
     const double stall = !spans ? 0 : small ? t_.stall : t_.ring_stall;
     const double lap = (n - call_.nodes) * (link_hop(p) + stall * nic_hop(p, trips)) +
                        (call_.nodes - 1) * nic_hop(p, trips) +
-                       (call_.racks - 1) * trips * wires_.rack_latency;
+                       (call_.racks - 1) * trips * hardware_.rack_latency;
     const double passes = chain ? 1 : laps * (n - 1) / n;
     const double link_passes = passes + (chain ? 0 : t_.own_share / n);
     double link_efficiency = p.link_efficiency * (spans ? t_.ring_efficiency : 1) / crowd_;
     if (chain && small) link_efficiency *= t_.chain_small_efficiency;
     consider(name, p.launch + (chain && !small ? t_.chain_handshake : 0), laps * lap,
-             wires_.busy(link_passes / link_efficiency, passes / p.nic_efficiency));
+             hardware_.busy(link_passes / link_efficiency, passes / p.nic_efficiency));
   }
 
   /// Up and down two binary trees of nodes, each with half the bytes. With two nodes every byte
   /// crosses once each way, and with many twice.
   double tree_hops(const Tuning::Protocol& p, int trips) const {
     return 2 * (depth(call_.nodes) * nic_hop(p, trips) +
-                depth(call_.racks) * trips * wires_.rack_latency);
+                depth(call_.racks) * trips * hardware_.rack_latency);
   }
   double tree_nic_passes(const Tuning::Protocol& p) const {
     const double inner = 1 - 2.0 / call_.nodes;
@@ -101,8 +101,8 @@ class NcclModel {
     consider(name, p.launch,
              2 * (call_.per_node - 1) * (link_hop(p) + t_.stall * nic_hop(p, trips)) +
                  tree_hops(p, trips),
-             wires_.busy(2 * crowd_ / (p.link_efficiency * t_.tree_link_efficiency),
-                         tree_nic_passes(p)));
+             hardware_.busy(2 * crowd_ / (p.link_efficiency * t_.tree_link_efficiency),
+                            tree_nic_passes(p)));
   }
 
   /// Each rank hands its bytes to the node's switch, and gets back 1 / g of the sum to pass on.
@@ -110,8 +110,8 @@ class NcclModel {
     const bool spans = call_.nodes > 1;
     consider(spans ? "NVLS tree" : "NVLS", t_.simple.launch,
              t_.switch_latency * kMicrosecond + (spans ? tree_hops(t_.simple, 2) : 0),
-             wires_.busy((1 + 1.0 / call_.per_node) / t_.switch_efficiency,
-                         spans ? tree_nic_passes(t_.simple) : 0));
+             hardware_.busy((1 + 1.0 / call_.per_node) / t_.switch_efficiency,
+                            spans ? tree_nic_passes(t_.simple) : 0));
   }
 
   /// Sends and receives. Small messages go at once, and slowly; others after a handshake.
@@ -120,7 +120,7 @@ class NcclModel {
     const double near = call_.per_node - 1;
     const double far = call_.ranks - call_.per_node;
     const double launch = t_.exchange_launch + (lone ? t_.transfer_launch : 0);
-    const double hops = wires_.longest_hop +
+    const double hops = hardware_.longest_hop +
                         (near * t_.exchange_link_peer + far * t_.exchange_nic_peer) * kMicrosecond;
     const double own = lone || near == 0 ? 0 : t_.own_share / near;
     double nic_efficiency = t_.exchange_nic_efficiency;
@@ -129,18 +129,19 @@ class NcclModel {
           t_.transfer_nic_efficiency * (call_.cross_rail ? t_.cross_rail_efficiency : 1);
     }
     const double link_passes = (1 + own) * crowd_ / t_.exchange_link_efficiency;
-    consider("direct, Simple", launch + (lone && far == 0 ? t_.transfer_handshake : 0),
-             hops + t_.exchange_handshake * kMicrosecond + (far > 0 ? 2 * wires_.longest_hop : 0),
-             wires_.busy(link_passes, 1 / nic_efficiency));
+    consider(
+        "direct, Simple", launch + (lone && far == 0 ? t_.transfer_handshake : 0),
+        hops + t_.exchange_handshake * kMicrosecond + (far > 0 ? 2 * hardware_.longest_hop : 0),
+        hardware_.busy(link_passes, 1 / nic_efficiency));
     consider("direct, LL", launch, hops,
-             wires_.busy(std::max(2 * link_passes,
-                                  1 / (t_.exchange_small_efficiency * std::max(near, 1.0))),
-                         1 / (nic_efficiency * t_.ll.nic_efficiency)));
+             hardware_.busy(std::max(2 * link_passes,
+                                     1 / (t_.exchange_small_efficiency * std::max(near, 1.0))),
+                            1 / (nic_efficiency * t_.ll.nic_efficiency)));
   }
 
   const Pattern& call_;
   const Tuning& t_;
-  Wires wires_;
+  Hardware hardware_;
   double crowd_;
   bool switch_reduces_;
   Estimate best_;

@@ -7,6 +7,7 @@
 #include "rankwise/detail/cuda.hpp"
 #include "rankwise/detail/decorator.hpp"
 #include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/posted.hpp"
 #include "rankwise/detail/staging.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
@@ -106,7 +107,7 @@ class RaceGuard final : public detail::Decorator {
       abort(std::make_exception_ptr(detail::device_error(calls.front(), refusal.what())));
       error = failure();
     }
-    for (std::size_t i = 0; i < calls.size(); ++i) flight.request->complete(error);
+    detail::complete_all(*flight.request, error);
   }
 
   /// A wait may come during a graph capture, which its copies must stay out of.

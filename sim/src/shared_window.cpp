@@ -45,7 +45,7 @@ class SharedWindow::Service final : public detail::WindowService {
 void SharedWindow::open(const Meeting& meeting, std::uint64_t seed) {
   const auto window = std::make_shared<SharedWindow>();
   for (const Posted& member : meeting) {
-    detail::Window& own = *member.call->window;
+    detail::Window& own = *member.call->internal.window;
     Place& place = window->places_.emplace_back();
     place.copy = own.own;
     place.stream = Stream::create(own.own.data.device());
@@ -66,7 +66,7 @@ bool SharedWindow::link_gpus() const {
 }
 
 SharedWindow& SharedWindow::of(const Operation& call) {
-  return static_cast<Service&>(*call.window->service).window();
+  return static_cast<Service&>(*call.internal.window->service).window();
 }
 
 void SharedWindow::arrive(const Operation& call) {
@@ -74,13 +74,14 @@ void SharedWindow::arrive(const Operation& call) {
   Place& place = places_[call.peer];
   const StreamScope scope(place.stream);
   if (call.kind == CallKind::Signal) {
-    place.copy.add_signal(sender, call.slot);
+    place.copy.add_signal(sender, call.internal.slot);
     if (!place.held.any_from(sender)) return;
-    place.fences[{sender, call.slot, place.copy.signals(sender, call.slot)}] = place.held.mark();
+    place.fences[{sender, call.internal.slot, place.copy.signals(sender, call.internal.slot)}] =
+        place.held.mark();
     return;
   }
   if (call.kind == CallKind::Put) {
-    place.held.hold(sender, call.offset, detail::flat(call.in));
+    place.held.hold(sender, call.internal.offset, detail::flat(call.in));
     if (!place.pad_lent) return poison(place.copy.part(call), place.flavor);
   }
   place.held.land(sender, place.held.mark(), detail::flat(place.copy.data));
@@ -90,8 +91,8 @@ void SharedWindow::arrive(const Operation& call) {
 bool SharedWindow::try_wait(const Operation& wait) {
   Place& place = places_[wait.group->rank];
   const StreamScope scope(place.stream);
-  if (place.copy.signals(wait.peer, wait.slot) < wait.number) return false;
-  const auto fence = place.fences.extract({wait.peer, wait.slot, wait.number});
+  if (place.copy.signals(wait.peer, wait.internal.slot) < wait.number) return false;
+  const auto fence = place.fences.extract({wait.peer, wait.internal.slot, wait.number});
   if (place.pad_lent || fence) {
     place.held.land(wait.peer, place.pad_lent ? place.held.mark() : fence.mapped(),
                     detail::flat(place.copy.data));

@@ -1,4 +1,4 @@
-#include "rankwise/sim.hpp"
+#include "rankwise/detail/sim.hpp"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,6 @@
 
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/staging.hpp"
-#include "rankwise/detail/unguarded_sim.hpp"
 #include "world.hpp"
 
 namespace rankwise::sim {

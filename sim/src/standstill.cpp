@@ -13,9 +13,10 @@ namespace {
 constexpr std::uint64_t kWakesBetweenSearches = 10'000;
 
 bool is_part_of(const Posted& posted, const Request* request) {
-  if (posted.call->part_of == nullptr) return posted.request.get() == request;
-  return std::ranges::any_of(request->operations(),
-                             [&](const Operation& call) { return &call == posted.call->part_of; });
+  if (posted.call->internal.part_of == nullptr) return posted.request.get() == request;
+  return std::ranges::any_of(request->operations(), [&](const Operation& call) {
+    return &call == posted.call->internal.part_of;
+  });
 }
 
 bool is_awaited(const Posted& posted, const Seat& seat) {
@@ -114,7 +115,7 @@ detail::Reports World::reports(Occasion occasion) const {
 
   const auto add = [&](const Posted& posted) -> detail::OpenCall& {
     Operation call = *posted.call;
-    call.part_of = nullptr;  // It meets as the transfer that it is.
+    call.internal.part_of = nullptr;  // It meets as the transfer that it is.
     const int rank = posted.rank();
     detail::OpenCall& open = reports[rank].calls.emplace_back(
         detail::open_call(call, waits[rank] && is_awaited(posted, seats_[rank])));
@@ -138,7 +139,7 @@ detail::Reports World::reports(Occasion occasion) const {
 
 std::uint64_t World::progress() {
   const std::scoped_lock lock(mutex_);
-  pulse_.polling = std::exchange(pulse_.polls, 0) > seats_.size();  // More than one test each.
+  pulse_.polling = std::exchange(pulse_.polls, 0) > seats_.size();
   return pulse_.steps;
 }
 

@@ -32,7 +32,6 @@ Work work_done(Time start, Time end, std::span<const Slowdown> slowdowns);
 /// Stretches times at random, the same way for each seed and stream.
 class Jitter {
  public:
-  Jitter() = default;
   Jitter(double most, std::uint64_t seed, int stream);
 
   Work operator()(Work work);

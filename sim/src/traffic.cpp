@@ -23,7 +23,7 @@ double whole_bytes(const Meeting& meeting) {
 }
 
 CallKind costed_as(CallKind kind) {
-  if (is_one_sided(kind)) return CallKind::Send;
+  if (detail::is_one_sided(kind)) return CallKind::Send;
   return kind == CallKind::Allocate ? CallKind::Split : kind;
 }
 
@@ -68,7 +68,8 @@ Passage& Traffic::add(Meeting meeting, Time now, Jitter& jitter) {
              .algorithm = cost.algorithm,
              .latency = std::max(least, Work(Seconds(cost.latency)) * slower),
              .moving = Work(Seconds(cost.moving())) * slower};
-  for (const Use& use : cost.moving() > 0 ? pattern.uses : std::vector<Use>()) {
+  for (const Use& use : pattern.uses) {
+    if (cost.moving() == 0) break;
     const Tier tier = use.tier();
     passage.demands.push_back(
         {use.link, use.bytes / pattern.busiest[tier] * (cost.busy[tier] / cost.moving())});

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/units.hpp"
 
 namespace rankwise::sim {
@@ -12,7 +13,7 @@ namespace {
 
 Cluster cluster_of(const Config::Sim& sim) {
   Cluster cluster = sim.cluster;
-  cluster.ranks_per_node = sim.ranks_per_node.value_or(cluster.ranks_per_node);
+  cluster.ranks_per_node = detail::ranks_per_node(sim);
   return cluster;
 }
 
@@ -37,14 +38,14 @@ World::World(const Config& config)
     ++crashes_ahead_;
   }
   if (seats_.size() == 1) return;  // Nobody waits for the only rank.
-  watchdog_.emplace(
+  watchdog_ = start_watchdog(
       config_.stuck_after, [this] { return progress(); },
       [this](std::chrono::nanoseconds waited) { name_stuck_ranks(waited); });
 }
 
 void World::submit(int rank, std::shared_ptr<Request> request) {
   if (failure_) {
-    for (std::size_t i = request->operations().size(); i > 0; --i) request->complete(failure_);
+    detail::complete_all(*request, failure_);
   } else if (scheduling_) {
     add_calls(now_, rank, request);
   } else {

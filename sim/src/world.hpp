@@ -62,7 +62,7 @@ class World {
   struct Pulse {
     std::uint64_t steps = 0;  ///< A rank has blocked or finished, or a call has ended.
     std::uint64_t polls = 0;  ///< Since the watchdog last looked.
-    bool polling = false;     ///< There were some at that look.
+    bool polling = false;     ///< At that look, there was more than one for each rank.
   };
 
   // world.cpp
@@ -127,7 +127,7 @@ class World {
   std::uint64_t wakes_ = 0;
   std::uint64_t wakes_at_search_ = 0;  // At the last search for a deadlock.
   Pulse pulse_;
-  std::optional<Watchdog> watchdog_;  // Last, so that its thread ends first.
+  std::jthread watchdog_;  // Last, so that its thread ends first.
 };
 
 }  // namespace rankwise::sim

@@ -8,6 +8,7 @@
 #include <ostream>
 
 #include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "visit.hpp"
 
 namespace rankwise {

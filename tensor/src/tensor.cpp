@@ -9,6 +9,7 @@
 #include "rankwise/detail/cuda.hpp"
 #include "rankwise/detail/memory.hpp"
 #include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
 namespace rankwise {
 namespace {
@@ -223,22 +224,6 @@ bool detail::same_memory(const Tensor& a, const Tensor& b) {
 
 Tensor detail::flat(const Tensor& tensor) {
   return tensor.shape().size() == 1 ? tensor : tensor.reshape({tensor.numel()});
-}
-
-std::string detail::shorten(std::string text, std::size_t limit) {
-  if (text.size() <= limit) return text;
-  while (limit > 0 && (static_cast<unsigned char>(text[limit]) & 0xc0U) == 0x80U) --limit;
-  return text.substr(0, limit) + "...";
-}
-
-std::string detail::quote(std::string_view text) {
-  std::string result = "\"";
-  for (const char c : text) {
-    const auto code = static_cast<unsigned char>(c);
-    if (c == '"' || c == '\\') result += '\\';
-    result += code < 0x20 || code == 0x7f ? fmt::format("\\x{:02x}", code) : std::string(1, c);
-  }
-  return result + '"';
 }
 
 }  // namespace rankwise

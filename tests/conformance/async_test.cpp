@@ -161,7 +161,7 @@ TEST_CASE("the own slot of an allgather in place may be read and sent meanwhile"
 }
 
 TEST_CASE("work goes on after an i-call with nothing to push it") {
-  if (simulated(2) || !one_process())
+  if (has_virtual_clock(2) || !one_process())
     return;  // There, ranks may synchronise only through Rankwise.
   std::atomic<bool> finished = false;
   run(world_of(2), [&](ProcessGroup& world) {

@@ -236,7 +236,7 @@ TEST_CASE("a late rank is a timeout, for a caller that waits and for one that po
     const Caught error = caught<TimeoutError>([&] {
       run(config, [&](ProcessGroup& world) {
         if (world.rank() == 1) {
-          simulated(2) ? world.elapse(1s) : timed_out.wait(false);
+          has_virtual_clock(2) ? world.elapse(1s) : timed_out.wait(false);
           return world.barrier();
         }
         CommHandle handle = world.ibarrier();

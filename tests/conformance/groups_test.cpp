@@ -113,7 +113,7 @@ TEST_CASE("worlds run side by side in one process") {
   for (int size = 1; size <= 4; ++size) {
     worlds.emplace_back([size] {
       run(world_of(size), [&](ProcessGroup& world) {
-        const bool on_gpus = chosen_backend().starts_with("nccl") && !simulated(size);
+        const bool on_gpus = chosen_backend().starts_with("nccl") && !has_virtual_clock(size);
         CHECK(world.device() == (on_gpus ? Device::cuda(world.rank()) : Device::cpu()));
         for (int i = 0; i < 20; ++i) CHECK(sum_over(world, i) == size * i);
       });

@@ -10,7 +10,7 @@ namespace rankwise::test {
 namespace {
 
 bool can_launch() {
-  return one_process() && (chosen_backend().starts_with("sim") || !simulated(2));
+  return one_process() && (chosen_backend().starts_with("sim") || !has_virtual_clock(2));
 }
 
 TEST_CASE("launch returns while its ranks run, and join waits for them") {

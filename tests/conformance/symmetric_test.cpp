@@ -140,8 +140,8 @@ TEST_CASE("where memory is shared, kernels reach the peers' copies and pads") {
   in_every_place(3, [](ProcessGroup& world, const SymmetricOptions& options) {
     const SymmetricMemory memory(world, {2, 5}, DType::Int32, options);
     require_same(world, memory.shared());
-    const bool may_share = options.allow_sharing && chosen_backend() != "sim-transfers" &&
-                           (simulated(3) || !options.device);
+    const bool may_share =
+        options.allow_sharing && !outside_backend() && (has_virtual_clock(3) || !options.device);
     if (!may_share || gpus::installed()) CHECK(memory.shared() == may_share);
     if (!memory.shared()) {
       CHECK_FAILS(UsageError, "this memory is not shared", memory.peer(0));

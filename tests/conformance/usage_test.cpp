@@ -114,7 +114,7 @@ TEST_CASE("devices that the backend does not serve") {
     float memory = 0;
     CHECK_FAILS(UsageError, "cuda:0",
                 world.allreduce(Tensor::wrap(&memory, {1}, DType::Float32, Device::cuda(0))));
-    if (simulated(3) && chosen_backend() != "sim-transfers") return;
+    if (has_virtual_clock(3) && chosen_backend() != "sim-transfers") return;
     CHECK_FAILS(UsageError, "on rank 1: meta tensors have no data",
                 world.allreduce(Tensor::zeros({1}, DType::Float32, Device::meta())));
   });

@@ -70,7 +70,7 @@ std::function<void()> emulate(const void* kernel, const void* job, int gpu, std:
   using train::ElementwiseJob;
   return find_job<detail::ConvertJob, detail::FoldJob, detail::SquaresJob,
                   ElementwiseJob<train::SgdUpdate, 2>, ElementwiseJob<train::SgdUpdate, 3>,
-                  ElementwiseJob<train::AdamWUpdate, 4>, ElementwiseJob<train::Fill, 1>,
+                  ElementwiseJob<train::AdamWUpdate, 4>, ElementwiseJob<train::MinusZero, 1>,
                   ElementwiseJob<train::Mean, 1>, ElementwiseJob<train::Scale, 1>,
                   train::StridedCopyJob>(kernel, job, gpu, threads);
 }

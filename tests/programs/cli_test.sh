@@ -7,6 +7,7 @@ source "$(dirname "$0")/checks.sh"
 
 # check prints a config that it accepts again, or the file and the fault.
 for config in "$configs"/*.json; do
+  [[ $config != */schema.json ]] || continue
   "$rankwise" check "$config" >resolved.json
   exits 0 "$rankwise" check resolved.json
   [[ $output == "$(cat resolved.json)" ]] || fail "$config changed when it was read again"
@@ -32,6 +33,10 @@ exits 0 "$rankwise" run -n 2 --config sim.json -- sh -c 'echo "${RANK-none} $RAN
 says "none $(pwd -P)/sim.json"
 exits 0 "$rankwise" run -n 2 -- sh -c 'echo "$RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR"'
 says '1 1 2 127.0.0.1'
+exits 0 "$rankwise" run -n 010 --config sim.json -- "$program" sum
+says ' of 10: 55' 10
+exits 105 "$rankwise" run --config '' -- true
+says '--config: it is empty'
 exits 1 "$rankwise" run -n 2 --config "$configs/tcp4.json" -- true
 says '-n is 2, but "world_size"'
 

@@ -20,6 +20,11 @@ exits 0 "$rankwise" bench --config world.json --sizes 1GB --csv
 awk -F, 'NR == 2 { exit !($6 > 0.23 && $6 < 0.24) }' <<<"$output" || fail "not 94% of 2 Gb/s"
 exits 1 "$rankwise" calibrate absent.log -o fitted.json
 says 'absent.log: cannot read it'
+for options in '-o ./runs.csv' '--svg runs.csv' '-o new --svg new'; do
+  # shellcheck disable=SC2086
+  exits 1 "$rankwise" calibrate runs.csv $options
+  says 'it would be overwritten'
+done
 exits 1 "$rankwise" calibrate runs.csv --like v100
 says 'one of h100'
 exits 0 "$rankwise" check world.json
@@ -32,6 +37,8 @@ says 'allreduce #1 (sum) at rank_program.cpp' 6
 exits 0 "$rankwise" report run.json
 says '3 ranks on tcp'
 says 'The trace of' 0
+exits 1 "$rankwise" report run.json --svg ./run.json
+says 'run.json: it would be overwritten'
 exits 3 "${ranks[@]}" throw 1
 exits 0 "$rankwise" report run.json
 says 'The run failed: rank 1 failed: out of ideas'
@@ -50,8 +57,9 @@ done
 
 # The manual shows what the example gives.
 if [[ -x $bin/overlap ]]; then
-  exits 0 "$bin/overlap" "$source_tree/configs/overlap.json"
-  exits 0 "$rankwise" report overlap.trace.json --svg overlap.svg
+  mkdir configs && cp "$source_tree/configs/overlap.json" configs
+  exits 0 "$bin/overlap" configs/overlap.json
+  exits 0 "$rankwise" report configs/overlap.trace.json --svg overlap.svg
   [[ $(<"$source_tree/docs/tracing.md") == *"$output"* ]] || fail "docs/tracing.md shows another report"
   cmp overlap.svg "$source_tree/docs/images/overlap.svg"
 fi

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <array>
 #include <cstdlib>
 #include <random>
 #include <string>
+#include <string_view>
 
 namespace rankwise::test {
 
@@ -36,6 +38,33 @@ inline std::string damaged(std::string bytes, unsigned seed) {
     }
   }
   return bytes;
+}
+
+/// With one word, number or quoted text replaced by an odd one. Unlike damage, this mostly keeps
+/// the syntax, and so reaches what lies behind it.
+inline std::string with_odd_word(std::string text, unsigned seed) {
+  constexpr std::array kOdd{"0",          "-1",
+                            "0.5",        "1e300",
+                            "1e999",      "1e-320",
+                            "2147483648", "9223372036854775808",
+                            "null",       "true",
+                            "[]",         "{}",
+                            "\"\"",       "\"1e300s\"",
+                            "\"nan\"",    "\"-0 B/s\"",
+                            "nan",        "[[{\"a\":1}]]",
+                            "",           "1048576"};
+  constexpr std::string_view kBetween = " \n,:[]{}";
+  std::mt19937 random(seed);
+  const std::size_t within = text.find_first_not_of(kBetween, random() % text.size());
+  if (within == std::string::npos) return text;
+  const std::size_t begin = text.find_last_of(kBetween, within) + 1;
+  return text.replace(begin, text.find_first_of(kBetween, within) - begin,
+                      kOdd.at(random() % kOdd.size()));
+}
+
+/// Each of the two in turn.
+inline std::string spoiled(const std::string& text, unsigned seed) {
+  return seed % 2 == 0 ? damaged(text, seed) : with_odd_word(text, seed);
 }
 
 }  // namespace rankwise::test

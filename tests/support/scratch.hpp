@@ -24,7 +24,7 @@ class Scratch {
   std::string folder_ = std::filesystem::temp_directory_path() / "rankwise-XXXXXX";
 };
 
-inline std::string text_of(const std::string& file) {
+inline std::string contents_of(const std::string& file) {
   std::ostringstream text;
   text << std::ifstream(file).rdbuf();
   return text.str();

@@ -5,8 +5,9 @@
 #include <cstdlib>
 #include <rankwise/primitive.hpp>
 
+#include "mailbox.hpp"
 #include "rankwise/detail/launcher.hpp"
-#include "rankwise/detail/unguarded_sim.hpp"
+#include "rankwise/detail/sim.hpp"
 
 namespace rankwise::test {
 namespace {
@@ -36,6 +37,7 @@ bool fits(int size) {
 Config world_of(const std::string& backend, int size) {
   Config config;
   config.backends["sim-transfers"] = connect_sim_transfers;
+  config.backends["mailbox"] = connect_mailbox;
   config.backend = backend == "nccl-copies" ? "nccl" : backend;
   config.world_size = size;
   config.timeout = std::chrono::minutes(2);
@@ -48,13 +50,15 @@ World world_of(int size) { return {world_of(chosen, size)}; }
 void choose_backend(std::string name) { chosen = std::move(name); }
 const std::string& chosen_backend() { return chosen; }
 
+bool outside_backend() { return world_of(1).backends.contains(chosen); }
+
 World gpu_world(int size) {
   World world = world_of(size);
   world.device = "cuda";
   return world;
 }
 
-bool simulated(int size) {
+bool has_virtual_clock(int size) {
   return chosen.starts_with("sim") || !fits(size) || (lobby && lobby->world().rank() >= size);
 }
 
@@ -65,7 +69,7 @@ void run(const World& world, const RankMain& rank_main) {
   const int size = config.world_size.value_or(1);
   ++(fits(size) ? worlds_run : worlds_too_large);
   if (lobby) lobby->world().barrier();
-  if (simulated(size) && !chosen.starts_with("sim")) {
+  if (has_virtual_clock(size) && !chosen.starts_with("sim")) {
     config.backend = "sim";
   } else if (lobby) {
     config.rank = lobby->world().rank();

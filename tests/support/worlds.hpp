@@ -8,9 +8,9 @@ namespace rankwise::test {
 
 inline constexpr std::array kWorldSizes{1, 2, 3, 5, 8};
 
-/// Besides the built-in backends, knows two. "sim-transfers" is the collectives that core builds
+/// Besides the built-in backends, knows three. "sim-transfers" is the collectives that core builds
 /// from transfers, over the simulator's strict send and recv. "nccl-copies" is NCCL with peer
-/// copies. Both kinds of NCCL are exact.
+/// copies. Both kinds of NCCL are exact. "mailbox" is the example of an outside backend.
 Config world_of(const std::string& backend, int size);
 
 /// A world of the backend that the command line chose with --backend=NAME.
@@ -18,6 +18,8 @@ struct World : Config {};
 World world_of(int size);
 void choose_backend(std::string name);
 const std::string& chosen_backend();
+/// It reaches Rankwise through Config::backends.
+bool outside_backend();
 
 /// The same, with world.device() a GPU.
 World gpu_world(int size);
@@ -27,7 +29,7 @@ World gpu_world(int size);
 void run(const World& world, const RankMain& rank_main);
 
 /// A world of this size has a virtual clock here.
-bool simulated(int size);
+bool has_virtual_clock(int size);
 /// A test's ranks are threads, which see each other's variables.
 bool one_process();
 

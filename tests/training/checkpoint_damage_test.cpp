@@ -34,7 +34,7 @@ TEST_CASE("any changed byte is an error that names the file, and the older check
   simulate(1, [&](ProcessGroup& world) {
     for (const std::string& name : names_in(latest)) {
       const std::string file = latest / name;
-      const std::string good = text_of(file);
+      const std::string good = contents_of(file);
       std::vector bad{good + ' ', good.substr(0, good.size() - 1), std::string()};
       for (std::size_t at = 0; at < good.size(); ++at) bad.emplace_back(good)[at] ^= 1;
       for (const std::string& bytes : bad) {
@@ -86,8 +86,8 @@ std::string with_odd_value(const std::string& rest, unsigned seed) {
 TEST_CASE("a manifest that is wrong under a right checksum is read or refused") {
   const Scratch scratch;
   const fs::path file = two_checkpoints(scratch / "run") / "manifest.json";
-  const std::string rest = unsealed(text_of(file));
-  REQUIRE(sealed(rest) == text_of(file));
+  const std::string rest = unsealed(contents_of(file));
+  REQUIRE(sealed(rest) == contents_of(file));
   simulate(1, [&](ProcessGroup& world) {
     const train::State state = numbered_state(world, Tensor::zeros({6}, DType::Int32));
     int refused = 0;
@@ -107,7 +107,7 @@ TEST_CASE("a manifest that is wrong under a right checksum is read or refused") 
 TEST_CASE("a manifest of a later version, or past the limits, is refused by name") {
   const Scratch scratch;
   const fs::path file = two_checkpoints(scratch / "run") / "manifest.json";
-  std::string rest = unsealed(text_of(file));
+  std::string rest = unsealed(contents_of(file));
   simulate(1, [&](ProcessGroup& world) {
     const auto load = [&] { load_numbered(world, scratch / "run"); };
     overwrite(file, sealed(rest.replace(rest.find("\"version\":1"), 11, "\"version\":2")));

@@ -117,7 +117,7 @@ TEST_CASE("an export that fails leaves the earlier file as it was") {
   });
   CHECK_FAILS(train::CheckpointError, "No space left",
               train::export_checkpoint(scratch / "run", scratch / "out/model"));
-  CHECK(text_of(scratch / "out/model") == "earlier");
+  CHECK(contents_of(scratch / "out/model") == "earlier");
   CHECK(names_in(scratch / "out").size() == 1);
 }
 

@@ -54,7 +54,7 @@ std::string trained_to(int size, const fs::path& from, int step, const fs::path&
     Checkpoints(world, to).save(step, job.state);
   });
   CHECK(train::export_checkpoint(to, to / "joined") == step);
-  return text_of(to / "joined");
+  return contents_of(to / "joined");
 }
 
 TEST_CASE("a run resumed on any world has the bits of the unbroken one") {
@@ -121,11 +121,11 @@ TEST_CASE("every dtype, any name, and blocks of many chunks come back in other b
   simulate(4, [&](ProcessGroup& world) {
     const State expected = blocks_of(world, 0);
     State state;
-    for (const auto& [name, entry] : expected.entries())
+    for (const auto& [name, entry] : detail::entries_of(expected))
       state.add(name, Tensor::zeros(entry.tensor.shape(), entry.tensor.dtype()), entry.part);
     Checkpoints(world, scratch / "run").load_latest(state);
-    for (const auto& [name, entry] : state.entries())
-      CHECK_MESSAGE(same_bits(entry.tensor, expected.entries().at(name).tensor), name);
+    for (const auto& [name, entry] : detail::entries_of(state))
+      CHECK_MESSAGE(same_bits(entry.tensor, detail::entries_of(expected).at(name).tensor), name);
   });
 }
 
@@ -143,6 +143,12 @@ TEST_CASE("replicas are stored once, shared among the members, and must agree") 
     CHECK_FAILS(MismatchError, "no rank holds element 2",
                 checkpoints.save(2, numbered_state(world, tensor({1}))));
     CHECK(checkpoints.list() == std::vector{saved});
+
+    Checkpoints trusting(world, scratch / "other", {.compare_replicas = false});
+    const Tensor loss = tensor({world.rank()});
+    trusting.save(1, State().add("loss", loss));
+    trusting.load_latest(State().add("loss", loss));
+    CHECK(loss.to_vector<int>() == std::vector{0});
   });
 }
 
@@ -201,6 +207,19 @@ TEST_CASE("floats convert, and a state that does not fit is refused before any o
     train::Sampler other({.samples = 11, .batch_size = 2});
     CHECK_FAILS(train::CheckpointError, "its sampler had 10 samples",
                 checkpoints.load_latest(other.state()));
+  });
+}
+
+TEST_CASE("a checkpoint that does not fit one member changes no other member's state") {
+  const Scratch scratch;
+  simulate(2, [&](ProcessGroup& world) {
+    Checkpoints checkpoints(world, scratch / "run");
+    checkpoints.save(1, State().add("a", tensor({1})));
+    const Tensor a = tensor({7});
+    const State state = State().add(world.rank() == 0 ? "a" : "b", a);
+    CHECK(state.bytes() == 4);
+    CHECK_FAILS(train::CheckpointError, "holds no tensor \"b\"", checkpoints.load_latest(state));
+    CHECK(a.to_vector<int>() == std::vector{7});
   });
 }
 

@@ -28,6 +28,9 @@ TEST_CASE("a halo reaches over members with fewer tokens" * doctest::test_suite(
       train::Halo halo(world, rows + 1);
       halo.forward(padded);
       CHECK(same_bits(on_cpu(padded), expected));
+      padded.slice(0, rows).copy_from(noise({rows, 2}, 3));
+      halo.iforward(padded).wait();
+      CHECK(same_bits(on_cpu(padded), expected));
 
       const Tensor sums = Tensor::zeros(all.shape(), DType::Float64);
       for (int m = 0; m < 4; ++m) add_to(window(sums, m), noise(window(sums, m).shape(), m));

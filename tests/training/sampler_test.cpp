@@ -54,6 +54,14 @@ TEST_CASE("orders differ by epoch and seed, and each sample is as likely in each
   CHECK(std::ranges::max(counts) < 1120);
 }
 
+TEST_CASE("its place moves through an epoch and into the next") {
+  Sampler sampler({.samples = 5, .batch_size = 2});
+  for (int step = 0; step < 7; ++step, sampler.advance()) {
+    CHECK(sampler.epoch() == step / 3);
+    CHECK(sampler.current() == sampler.batch(step / 3, step % 3));
+  }
+}
+
 TEST_CASE("a huge data set needs no memory") {
   const Sampler sampler({.samples = INT64_MAX, .batch_size = 4});
   CHECK(sampler.batch(0, sampler.steps_per_epoch() - 1).size() == 3);

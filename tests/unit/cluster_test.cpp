@@ -196,7 +196,7 @@ TEST_CASE("a bad cluster names its key") {
            {"7", "\"sim.cluster\" is 7, but must be an object"},
            {R"({"like": "v100"})", "\"sim.cluster.like\" is \"v100\", but must be one of h100"},
            {R"({"nic": {"bandwidth": "5 Gb"}})", "\"sim.cluster.nic.bandwidth\" is \"5 Gb\""},
-           {R"({"link": {"bandwidth": 0}})", "at least 1B/s"},
+           {R"({"link": {"bandwidth": "0B/s"}})", "at least 1B/s"},
            {R"({"link": {"latency": -1}})", "\"sim.cluster.link.latency\" is -1s"},
            {R"({"rack": {"oversubscription": 2}})", "with the key \"nodes\""},
            {R"({"rack": {"nodes": 2, "oversubscription": 0.5}})", "from 1 to"},

@@ -32,7 +32,7 @@ struct Job : HeldPort {
     result.backends["joined"] = [where = venue, through = network](const Config& world) {
       Primitives ranks;
       ranks.push_back(
-          tcp::make_rank(tcp::make_control_plane(tcp::connect_process(world, where, through))));
+          tcp::make_rank(tcp::make_host_plane(tcp::connect_process(world, where, through))));
       return ranks;
     };
     return result;

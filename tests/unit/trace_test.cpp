@@ -19,7 +19,7 @@ using Json = nlohmann::json;
 struct Traced : Config {
   explicit Traced(Config config) : Config(std::move(config)) { trace = scratch / "run.json"; }
 
-  std::string text() const { return text_of(trace); }
+  std::string text() const { return contents_of(trace); }
   cli::Analysis analysis() const { return cli::analyse(cli::read_timeline(trace)); }
   /// Those with this value under that key.
   std::vector<Json> events(const char* key, const char* value) const {

@@ -9,9 +9,9 @@ namespace rankwise::train {
 
 Accumulator::Accumulator(Tensor sum, DType term, int terms, bool tree_order)
     : sum_(std::move(sum)), terms_(terms), tree_order_(tree_order) {
-  if (term != sum_.dtype()) widened_ = Tensor::zeros(sum_.shape(), sum_.dtype(), sum_.device());
+  if (term != sum_.dtype()) widened_ = detail::zeros_like(sum_);
   for (std::int64_t size = 1; tree_order && size < terms; size *= 2) {
-    subtrees_.push_back(Tensor::zeros(sum_.shape(), sum_.dtype(), sum_.device()));
+    subtrees_.push_back(detail::zeros_like(sum_));
   }
 }
 

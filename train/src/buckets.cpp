@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
 namespace rankwise::train {
 
@@ -23,8 +24,8 @@ std::vector<Bucket> pack_buckets(const Parameters& parameters, std::size_t limit
     }
 
     const std::string name = fmt::format("gradients from {}", parameters[left].name);
-    bucket.flat =
-        Tensor::zeros({count}, dtype, device).named(name.substr(0, Tensor::kMaxNameBytes));
+    bucket.flat = Tensor::zeros({count}, dtype, device)
+                      .named(detail::shorten(name, Tensor::kMaxNameBytes / 2));
     std::int64_t offset = 0;
     for (const std::size_t index : bucket.parameters) {
       const Tensor& gradient = parameters[index].gradient;

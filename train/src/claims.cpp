@@ -6,7 +6,7 @@
 
 #include <map>
 
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "together.hpp"
 
 namespace rankwise::train {

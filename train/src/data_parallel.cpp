@@ -10,13 +10,14 @@
 #include "gradient_sync.hpp"
 #include "rankwise/batch.hpp"
 #include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "trainable.hpp"
 #include "updates.hpp"
 
 namespace rankwise::train {
 namespace {
 
-class BucketSync : public GradientSync {
+class BucketSync : public detail::GradientSync {
  public:
   BucketSync(const ProcessGroup& group, const Parameters& parameters, DataParallelOptions options)
       : GradientSync(
@@ -57,8 +58,7 @@ class BucketSync : public GradientSync {
   void begin_step(std::span<const Turn> /*turns*/) override {
     missing_.assign(buckets_.size(), 0);
     if (terms_ > 0) return;
-    // Adding -0 changes no bit of any sum, not even the sign of a zero.
-    for (const Bucket& bucket : buckets_) for_each_element(Fill{-0.0F}, bucket.flat);
+    for (const Bucket& bucket : buckets_) for_each_element(MinusZero(), bucket.flat);
     start_ready_buckets();
   }
 

@@ -45,26 +45,26 @@ Hand hand_of(std::int64_t first, std::int64_t end, std::int64_t stride, std::int
 
 }  // namespace
 
-// A replica takes consecutive micro-batches. Its teams, the lanes, take them in turn if they sum
+// A replica takes consecutive micro-batches. Its contexts, the lanes, take them in turn if they sum
 // after each round, and else in consecutive runs.
 Hand deal(const Dealing& dealing, int member) {
   require_sizes(dealing);
-  const std::int64_t teams = dealing.members / dealing.context_size;
+  const std::int64_t contexts = dealing.members / dealing.context_size;
   const std::int64_t lanes = std::max(1, dealing.shard_size / dealing.context_size);
-  const std::int64_t total = dealing.micro_batches == 0 ? teams : dealing.micro_batches;
-  const std::int64_t team = member / dealing.context_size;
-  const std::int64_t lane = team % lanes;
+  const std::int64_t total = dealing.micro_batches == 0 ? contexts : dealing.micro_batches;
+  const std::int64_t context = member / dealing.context_size;
+  const std::int64_t lane = context % lanes;
 
   if (!dealing.tree_order) {
-    const auto start = [&](std::int64_t of_team) { return total * of_team / teams; };
-    const std::int64_t rounds = divide_up(total, teams);
+    const auto start = [&](std::int64_t of_context) { return total * of_context / contexts; };
+    const std::int64_t rounds = divide_up(total, contexts);
     return dealing.sums_each_round
-               ? hand_of(start(team - lane) + lane, start(team - lane + lanes), lanes, rounds)
-               : hand_of(start(team), start(team + 1), 1, rounds);
+               ? hand_of(start(context - lane) + lane, start(context - lane + lanes), lanes, rounds)
+               : hand_of(start(context), start(context + 1), 1, rounds);
   }
 
-  const std::int64_t share = std::min(subtree_for(total, teams / lanes), total);
-  const std::int64_t first = team / lanes * share;
+  const std::int64_t share = std::min(subtree_for(total, contexts / lanes), total);
+  const std::int64_t first = context / lanes * share;
   const std::int64_t end = std::min(first + share, total);
   if (dealing.sums_each_round) {
     const auto width = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(lanes));

@@ -7,9 +7,9 @@ namespace rankwise::train {
 /// How a step's micro-batches are shared among a group's members.
 struct Dealing {
   int members = 1;
-  int micro_batches = 0;  ///< 0 means one for each team.
+  int micro_batches = 0;  ///< 0 means one for each context.
   bool tree_order = false;
-  /// So many consecutive members are a team, and get the same micro-batches.
+  /// So many consecutive members are a context, and get the same micro-batches.
   int context_size = 1;
   /// So many consecutive members sum among themselves, before the sum over all.
   int shard_size = 1;

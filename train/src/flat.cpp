@@ -6,6 +6,7 @@
 
 #include "parts.hpp"
 #include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
 namespace rankwise::train {
 namespace {

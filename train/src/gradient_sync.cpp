@@ -3,10 +3,14 @@
 #include <fmt/format.h>
 
 #include "on_exit.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
-namespace rankwise::train {
+namespace rankwise::detail {
 namespace {
+
+using train::Dealing;
+using train::State;
+using train::Turn;
 
 /// Names are compared, so members with other options get an error in place of a wrong mean.
 std::string counts_name(const Dealing& d) {
@@ -26,10 +30,10 @@ GradientSync::GradientSync(ProcessGroup group, const Dealing& dealing, std::stri
       shares_samples_(dealing.context_size > 1) {}
 
 std::int64_t GradientSync::run(std::span<const Turn> turns, const Work& work, CallSite site) {
-  const detail::HelperCall call("compute_gradients", group_, std::move(site));
+  const HelperCall call("compute_gradients", group_, std::move(site));
   if (step_) call.refuse("it was called from its own callback");
   step_ = {call};
-  const OnExit drop([this] {
+  const train::OnExit drop([this] {
     drop_step();
     step_.reset();
   });
@@ -81,7 +85,7 @@ std::size_t GradientSync::enlist(const std::string& name, std::shared_ptr<bool> 
 std::size_t GradientSync::number_in_backward(std::string_view function,
                                              std::string_view name) const {
   const auto refuse = [&](std::string_view reason) {
-    return UsageError(fmt::format("{}({}): {}", function, detail::quote(name), reason));
+    return UsageError(fmt::format("{}({}): {}", function, quote(name), reason));
   };
   if (!step_ || !turn().backward)
     throw refuse("call it from within compute_gradients' backward pass");
@@ -95,4 +99,4 @@ void GradientSync::note_reduction(const Tensor& gradients) {
   step_->bytes += static_cast<std::int64_t>(gradients.bytes());
 }
 
-}  // namespace rankwise::train
+}  // namespace rankwise::detail

@@ -22,29 +22,33 @@ struct Turn {
   bool backward = true;
 };
 
+}  // namespace rankwise::train
+
+namespace rankwise::detail {
+
 /// Runs a step of data parallelism: its turns, the count of samples, and the event. A subclass
 /// moves the gradients.
 class GradientSync {
  public:
   /// Is not called in idle rounds. After a backward pass, it returns the number of samples.
-  using Work = std::function<std::int64_t(const Turn&)>;
+  using Work = std::function<std::int64_t(const train::Turn&)>;
 
   GradientSync(const GradientSync&) = delete;
   GradientSync& operator=(const GradientSync&) = delete;
   virtual ~GradientSync() = default;
 
   /// Collective: all members give the same turns.
-  std::int64_t run(std::span<const Turn> turns, const Work& work, CallSite site);
+  std::int64_t run(std::span<const train::Turn> turns, const Work& work, CallSite site);
   void unused(std::string_view name);
 
-  const Hand& hand() const { return hand_; }
-  const Parameters& parameters() const { return parameters_; }
-  State state() const;
+  const train::Hand& hand() const { return hand_; }
+  const train::Parameters& parameters() const { return parameters_; }
+  train::State state() const;
 
  protected:
-  GradientSync(ProcessGroup group, const Dealing& dealing, std::string algorithm);
+  GradientSync(ProcessGroup group, const train::Dealing& dealing, std::string algorithm);
 
-  virtual void begin_step(std::span<const Turn> /*turns*/) {}
+  virtual void begin_step(std::span<const train::Turn> turns) = 0;
   virtual void begin_turn() = 0;
   virtual void end_turn() = 0;
   /// Waits for the sums, and makes means of them.
@@ -61,24 +65,24 @@ class GradientSync {
   void note_reduction(const Tensor& gradients);
 
   bool in_step() const { return step_.has_value(); }
-  const Turn& turn() const { return step_->turn; }
+  const train::Turn& turn() const { return step_->turn; }
   bool idle() const { return turn().round >= std::ssize(hand_.micro_batches); }
   const CallSite& site() const { return step_->call.site; }
 
   ProcessGroup group_;
-  Parameters parameters_;
+  train::Parameters parameters_;
 
  private:
   struct Step {
-    detail::HelperCall call;
-    Turn turn;
+    HelperCall call;
+    train::Turn turn;
     std::optional<std::chrono::nanoseconds> start;
     std::int64_t bytes = 0;
   };
 
   void run_turn(const Work& work, std::span<std::int64_t> counts);
 
-  Hand hand_;
+  train::Hand hand_;
   std::string algorithm_;
   std::string counts_name_;
   bool shares_samples_;
@@ -89,4 +93,4 @@ class GradientSync {
   std::optional<Step> step_;
 };
 
-}  // namespace rankwise::train
+}  // namespace rankwise::detail

@@ -39,14 +39,10 @@ struct Edges {
 }  // namespace
 
 Halo::Halo(ProcessGroup group, std::int64_t width)
-    : group_(std::move(group)), pool_(std::make_unique<Pool>()) {
+    : group_(std::move(group)), pool_(std::make_shared<Pool>()) {
   if (width < 1) throw UsageError(fmt::format("a convolution's width is {}, below 1", width));
   rows_ = width - 1;
 }
-
-Halo::Halo(Halo&&) noexcept = default;
-Halo& Halo::operator=(Halo&&) noexcept = default;
-Halo::~Halo() = default;
 
 void Halo::forward(const Tensor& padded, CallSite site) const {
   iforward(padded, std::move(site)).wait(Stream::current(padded.device()));

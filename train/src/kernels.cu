@@ -7,7 +7,7 @@ namespace rankwise::detail {
 template const void* kernel_of<train::ElementwiseJob<train::SgdUpdate, 2>>();
 template const void* kernel_of<train::ElementwiseJob<train::SgdUpdate, 3>>();
 template const void* kernel_of<train::ElementwiseJob<train::AdamWUpdate, 4>>();
-template const void* kernel_of<train::ElementwiseJob<train::Fill, 1>>();
+template const void* kernel_of<train::ElementwiseJob<train::MinusZero, 1>>();
 template const void* kernel_of<train::ElementwiseJob<train::Mean, 1>>();
 template const void* kernel_of<train::ElementwiseJob<train::Scale, 1>>();
 template const void* kernel_of<train::StridedCopyJob>();

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "elementwise.hpp"
+#include "rankwise/detail/tensor_support.hpp"
 #include "trainable.hpp"
 #include "updates.hpp"
 
@@ -22,10 +23,9 @@ double checked(std::string_view name, double value,
 
 std::vector<Tensor> zeros_like(const Parameters& parameters) {
   std::vector<Tensor> tensors;
-  for (const Parameter& parameter : parameters) {
-    const Tensor& value = parameter.value;
-    tensors.push_back(Tensor::zeros(value.shape(), value.dtype(), value.device()));
-  }
+  tensors.reserve(parameters.size());
+  for (const Parameter& parameter : parameters)
+    tensors.push_back(detail::zeros_like(parameter.value));
   return tensors;
 }
 

@@ -63,11 +63,11 @@ class Passes {
     }
     flight.input_arriving.wait(Stream::current(device_));
     stage_.forward(batch);
-    if (is_last() && stage_.loss) flight.note()[kSamples] = count_samples(batch);
+    if (is_last() && stage_.loss) flight.fields()[kSamples] = count_samples(batch);
     if (!is_last()) pass_on(flight);
     if (with_backward_) return 0;
 
-    const std::int64_t samples = flight.note()[kSamples];
+    const std::int64_t samples = flight.fields()[kSamples];
     retire();
     return samples;
   }
@@ -78,15 +78,16 @@ class Passes {
     flight.output_leaving.wait(Stream::current(device_));
     flight.gradient_arriving.wait(Stream::current(device_));
     flight.note_arriving.wait();
-    if (flight.note()[kIndex] != batch.index) throw other_micro_batch(flight);
+    if (flight.fields()[kIndex] != batch.index) throw other_micro_batch(flight);
 
     if (!is_first()) batch.input_gradient = zeros_like(flight, batch.input);
     stage_.backward(batch);
     if (!is_first()) {
-      flight.leaving = group_.isend(batch.input_gradient.named("gradient"), previous(), call_.site);
-      flight.note_leaving = call_.group.isend(flight.message, previous(), call_.site);
+      flight.gradient_leaving =
+          group_.isend(batch.input_gradient.named("gradient"), previous(), call_.site);
+      flight.note_leaving = call_.group.isend(flight.note, previous(), call_.site);
     }
-    const std::int64_t samples = flight.note()[kSamples];
+    const std::int64_t samples = flight.fields()[kSamples];
     retire();
     return samples;
   }
@@ -100,16 +101,16 @@ class Passes {
   struct Flight {
     MicroBatch batch;
     /// Goes back with the gradient, since only the last stage knows the number of samples.
-    Tensor message = Tensor::zeros({2}, DType::Int64).named("samples");
+    Tensor note = Tensor::zeros({2}, DType::Int64).named("samples");
     std::vector<Pool::Lease> leases;
     CommHandle input_arriving;
     CommHandle output_leaving;
     CommHandle gradient_arriving;
     CommHandle note_arriving;
-    CommHandle leaving;
+    CommHandle gradient_leaving;
     CommHandle note_leaving;
 
-    std::span<std::int64_t> note() const { return message.values<std::int64_t>(); }
+    std::span<std::int64_t> fields() const { return note.values<std::int64_t>(); }
     Tensor keep(Pool::Lease lease) { return leases.emplace_back(std::move(lease)).tensor; }
   };
 
@@ -129,7 +130,7 @@ class Passes {
   void open_next() {
     Flight& flight = flights_.emplace_back();
     MicroBatch& batch = flight.batch;
-    flight.note()[kIndex] = batch.index = micro_batches_[opened_++];
+    flight.fields()[kIndex] = batch.index = micro_batches_[opened_++];
     if (stage_.input_shape)
       batch.input =
           flight.keep(pool_.zeros(stage_.input_shape(batch.index), stage_.dtype, device_));
@@ -149,7 +150,7 @@ class Passes {
     if (!with_backward_) return;
     flight.gradient_arriving =
         group_.irecv(batch.output_gradient.named("gradient"), next(), call_.site);
-    flight.note_arriving = call_.group.irecv(flight.message, next(), call_.site);
+    flight.note_arriving = call_.group.irecv(flight.note, next(), call_.site);
   }
 
   MismatchError other_micro_batch(const Flight& flight) const {
@@ -157,7 +158,7 @@ class Passes {
     const std::string text = fmt::format(
         "{} at {}: rank {} is at micro-batch {}, but its next stage, rank {}, at {}\n"
         "hint: a pipeline's stages need the same rank among their replicas, and the same options",
-        call_.name, call_.place(), ranks[0], flight.batch.index, ranks[1], flight.note()[kIndex]);
+        call_.name, call_.place(), ranks[0], flight.batch.index, ranks[1], flight.fields()[kIndex]);
     std::ranges::sort(ranks);
     return MismatchError(text, ranks);
   }
@@ -172,7 +173,7 @@ class Passes {
   void end_retired() {
     if (!retired_) return;
     retired_->output_leaving.wait(Stream::current(device_));
-    retired_->leaving.wait(Stream::current(device_));
+    retired_->gradient_leaving.wait(Stream::current(device_));
     retired_->note_leaving.wait();
     retired_.reset();
   }
@@ -193,7 +194,7 @@ class Passes {
 }  // namespace
 
 Pipeline::Pipeline(ProcessGroup group, const Schedule& schedule, CallSite site)
-    : group_(std::move(group)), pool_(std::make_unique<Pool>()) {
+    : group_(std::move(group)), pool_(std::make_shared<Pool>()) {
   const detail::HelperCall call("Pipeline", group_, std::move(site));
   if (const std::string flaw = flaw_of(schedule, group_.size()); !flaw.empty())
     call.refuse("in the schedule, " + flaw);
@@ -201,10 +202,6 @@ Pipeline::Pipeline(ProcessGroup group, const Schedule& schedule, CallSite site)
                             "all stages must give the same schedule");
   actions_ = schedule[group_.rank()];
 }
-
-Pipeline::Pipeline(Pipeline&&) noexcept = default;
-Pipeline& Pipeline::operator=(Pipeline&&) noexcept = default;
-Pipeline::~Pipeline() = default;
 
 std::int64_t Pipeline::compute_gradients(Replicas& replicas, const Stage& stage, CallSite site) {
   const detail::HelperCall call("compute_gradients", group_, std::move(site));

@@ -3,7 +3,7 @@
 #include "rankwise/detail/memory.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
-namespace rankwise::train {
+namespace rankwise::detail {
 
 Pool::Lease Pool::take(const Shape& shape, DType dtype, Device device) {
   const Tensor like = Tensor::zeros(shape, dtype, Device::meta());
@@ -22,12 +22,12 @@ Pool::Lease Pool::take(const Shape& shape, DType dtype, Device device) {
     *best = Tensor();  // Freed first.
     *best = Tensor::zeros({like.bytes()}, DType::UInt8, device);
   }
-  return {detail::view_as(*best, like), best};
+  return {view_as(*best, like), best};
 }
 
 Pool::Lease Pool::zeros(const Shape& shape, DType dtype, Device device) {
   Lease lease = take(shape, dtype, device);
-  detail::clear(lease.tensor);
+  clear(lease.tensor);
   return lease;
 }
 
@@ -37,4 +37,4 @@ std::size_t Pool::bytes() const {
   return total;
 }
 
-}  // namespace rankwise::train
+}  // namespace rankwise::detail

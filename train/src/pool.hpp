@@ -6,7 +6,7 @@
 
 #include "rankwise/tensor.hpp"
 
-namespace rankwise::train {
+namespace rankwise::detail {
 
 /// Memory that is used again from step to step, since to allocate or free on a GPU waits for it.
 /// Users of one buffer follow each other on the current stream.
@@ -29,4 +29,8 @@ class Pool {
   std::vector<std::shared_ptr<Tensor>> buffers_;
 };
 
-}  // namespace rankwise::train
+}  // namespace rankwise::detail
+
+namespace rankwise::train {
+using detail::Pool;  // Public headers must name it too.
+}

@@ -4,7 +4,7 @@
 
 namespace rankwise::train {
 
-Replicas::Replicas(std::unique_ptr<GradientSync> sync) : sync_(std::move(sync)) {}
+Replicas::Replicas(std::unique_ptr<detail::GradientSync> sync) : sync_(std::move(sync)) {}
 Replicas::Replicas(Replicas&&) noexcept = default;
 Replicas& Replicas::operator=(Replicas&&) noexcept = default;
 Replicas::~Replicas() = default;

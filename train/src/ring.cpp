@@ -11,6 +11,7 @@
 #include "rankwise/batch.hpp"
 #include "rankwise/detail/helper_call.hpp"
 #include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/train/context_parallel.hpp"
 
 namespace rankwise::train {
@@ -32,10 +33,10 @@ struct Hop {
 };
 
 /// One pass round the ring.
-class Round {
+class Lap {
  public:
-  Round(const ProcessGroup& group, detail::HelperCall call, const Rows& tokens, Pool& pool,
-        const Tensors& blocks)
+  Lap(const ProcessGroup& group, detail::HelperCall call, const Rows& tokens, Pool& pool,
+      const Tensors& blocks)
       : group_(group), call_(std::move(call)), tokens_(tokens), pool_(pool), blocks_(blocks) {
     if (blocks.empty()) call_.refuse("it needs at least one block");
     require_own(blocks);
@@ -112,7 +113,7 @@ class Round {
 }  // namespace
 
 Ring::Ring(ProcessGroup group, Rows tokens)
-    : group_(std::move(group)), tokens_(std::move(tokens)), pool_(std::make_unique<Pool>()) {
+    : group_(std::move(group)), tokens_(std::move(tokens)), pool_(std::make_shared<Pool>()) {
   if (tokens_.empty() || (std::ssize(tokens_) == group_.size() && std::ranges::min(tokens_) >= 0))
     return;
   throw UsageError(
@@ -121,40 +122,34 @@ Ring::Ring(ProcessGroup group, Rows tokens)
                   group_.size(), detail::shorten(fmt::format("{}", tokens_), 200)));
 }
 
-Ring::Ring(Ring&&) noexcept = default;
-Ring& Ring::operator=(Ring&&) noexcept = default;
-Ring::~Ring() = default;
-
 void Ring::forward(const Tensors& blocks, const Forward& visit, CallSite site) {
-  Round(group_, {"Ring::forward", group_, std::move(site)}, tokens_, *pool_, blocks).go(visit);
+  Lap(group_, {"Ring::forward", group_, std::move(site)}, tokens_, *pool_, blocks).go(visit);
 }
 
 void Ring::backward(const Tensors& blocks, const Tensors& gradients, const Backward& visit,
                     CallSite site) {
-  Round round(group_, {"Ring::backward", group_, std::move(site)}, tokens_, *pool_, blocks);
-  round.require_own(gradients);
+  Lap lap(group_, {"Ring::backward", group_, std::move(site)}, tokens_, *pool_, blocks);
+  lap.require_own(gradients);
   for (const Tensor& gradient : gradients) {
     if (!detail::is_float(gradient.dtype()) || gradient.read_only())
-      round.call().refuse(
-          fmt::format("the gradient {} is const, or no float", to_string(gradient)));
+      lap.call().refuse(fmt::format("the gradient {} is const, or no float", to_string(gradient)));
   }
 
   std::optional<Hop> sums;  // The terms of the members that have seen the next owner's blocks.
-  round.go([&](int owner, const Tensors& owners_blocks) {
-    Load terms = round.room_for(owner, gradients);
+  lap.go([&](int owner, const Tensors& owners_blocks) {
+    Load terms = lap.room_for(owner, gradients);
     for (const Tensor& term : terms.tensors) detail::clear(term);
     visit(owner, owners_blocks, terms.tensors);
     if (sums) {
-      const Load earlier = round.finish(*std::exchange(sums, std::nullopt));
+      const Load earlier = lap.finish(*std::exchange(sums, std::nullopt));
       for (std::size_t i = 0; i < gradients.size(); ++i)
         fold(std::array{earlier.tensors[i], terms.tensors[i]}, terms.tensors[i], ReduceOp::Sum);
     }
-    const int coming = round.before(owner);
-    sums =
-        round.start(std::move(terms),
-                    coming == group_.rank() ? Load{gradients} : round.room_for(coming, gradients));
+    const int coming = lap.before(owner);
+    sums = lap.start(std::move(terms),
+                     coming == group_.rank() ? Load{gradients} : lap.room_for(coming, gradients));
   });
-  round.finish(std::move(sums).value());
+  lap.finish(std::move(sums).value());
 }
 
 std::size_t Ring::bytes() const { return pool_->bytes(); }

@@ -78,8 +78,7 @@ State Sampler::state() {
     if (!std::ranges::equal(order, stored.first(3))) {
       throw UsageError(
           fmt::format("its sampler had {} samples, seed {} and shuffle {}; this one has {}, {} and "
-                      "{}, and would "
-                      "repeat some samples and miss others",
+                      "{}, and would repeat some samples and miss others",
                       stored[0], static_cast<std::uint64_t>(stored[1]), stored[2] != 0,
                       options_.samples, options_.seed, options_.shuffle));
     }
@@ -88,7 +87,8 @@ State Sampler::state() {
     epoch_ = stored[3];
     dealt_ = stored[4];
   };
-  return State().add("sampler/place", {.tensor = tensor, .before_save = save, .after_load = load});
+  return State().add_entry("sampler/place",
+                           {.tensor = tensor, .before_save = save, .after_load = load});
 }
 
 std::vector<std::int64_t> Sampler::deal(std::int64_t epoch, std::int64_t first, int part,

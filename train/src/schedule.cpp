@@ -19,8 +19,7 @@ Schedule schedule_of(int stages, int micro_batches, bool backward, Ahead ahead) 
   if (stages < 1 || micro_batches < 1 || std::int64_t{stages} * micro_batches > kMaxPasses) {
     throw UsageError(
         fmt::format("a schedule cannot have {} stages and {} micro-batches: both are above 0, and "
-                    "their product "
-                    "is at most {}",
+                    "their product is at most {}",
                     stages, micro_batches, kMaxPasses));
   }
   Schedule schedule(stages);

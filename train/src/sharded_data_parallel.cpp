@@ -11,7 +11,7 @@
 
 #include "gradient_sync.hpp"
 #include "on_exit.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/object.hpp"
 #include "sharded_unit.hpp"
 
@@ -64,7 +64,7 @@ Shards shards_of(const ProcessGroup& group, const ShardingOptions& options, cons
   return shards;
 }
 
-class ShardSync : public GradientSync {
+class ShardSync : public detail::GradientSync {
  public:
   using Use = ShardedDataParallel::Use;
 
@@ -267,7 +267,7 @@ class ShardSync : public GradientSync {
   ShardedUnit* summing_ = nullptr;
 };
 
-ShardSync& shard_sync(GradientSync& sync) { return static_cast<ShardSync&>(sync); }
+ShardSync& shard_sync(detail::GradientSync& sync) { return static_cast<ShardSync&>(sync); }
 
 }  // namespace
 

@@ -4,6 +4,7 @@
 
 #include "elementwise.hpp"
 #include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "updates.hpp"
 
 namespace rankwise::train {
@@ -70,13 +71,13 @@ std::size_t ShardedUnit::bytes() const {
 
 void ShardedUnit::initialize(const ShardedDataParallel::Use& fill, const ProcessGroup& all,
                              const CallSite& site) {
-  for (const Store& store : stores_) {
-    store.now->values =
+  for (Store& store : stores_) {
+    store.now.values =
         shards_->weights.zeros(whole_shape(store.flat), store.flat.dtype, shards_->device);
   }
   fill(whole(false));
-  for (const Store& store : stores_) {
-    const Tensor values = store.now->values->tensor.named(label("values"));
+  for (Store& store : stores_) {
+    const Tensor values = store.now.values->tensor.named(label("values"));
     all.broadcast(values, 0, site);
     detail::convert(own_slot(values), store.master);
   }
@@ -84,8 +85,8 @@ void ShardedUnit::initialize(const ShardedDataParallel::Use& fill, const Process
 }
 
 void ShardedUnit::gather(const CallSite& site) {
-  for (const Store& store : stores_) {
-    Transient& now = *store.now;
+  for (Store& store : stores_) {
+    Transient& now = store.now;
     if (now.values) continue;
     now.values = shards_->weights.take(whole_shape(store.flat), store.flat.dtype, shards_->device);
     const Tensor values = now.values->tensor.named(label("values"));
@@ -95,24 +96,24 @@ void ShardedUnit::gather(const CallSite& site) {
 }
 
 void ShardedUnit::wait_for_values() {
-  for (const Store& store : stores_) {
-    store.now->gathering.wait(Stream::current(shards_->device));
-    store.now->gathering = {};
+  for (Store& store : stores_) {
+    store.now.gathering.wait(Stream::current(shards_->device));
+    store.now.gathering = {};
   }
 }
 
 void ShardedUnit::free_values() {
   wait_for_values();
-  for (const Store& store : stores_) store.now->values.reset();
+  for (Store& store : stores_) store.now.values.reset();
 }
 
 void ShardedUnit::open_gradients() {
-  for (const Store& store : stores_) {
+  for (Store& store : stores_) {
     if (store.flat.frozen) continue;
     const bool wide = store.flat.dtype == store.master.dtype();
-    store.now->gradients.reset();
-    store.now->gradients = (wide ? shards_->wide_gradients : shards_->gradients)
-                               .zeros(whole_shape(store.flat), store.flat.dtype, shards_->device);
+    store.now.gradients.reset();
+    store.now.gradients = (wide ? shards_->wide_gradients : shards_->gradients)
+                              .zeros(whole_shape(store.flat), store.flat.dtype, shards_->device);
   }
 }
 
@@ -125,8 +126,8 @@ Parameters ShardedUnit::whole(bool with_gradients) const {
         return lease.tensor.slice(slot.begin, slot.end).reshape(declared.shape);
       };
       all[slot.parameter] = {
-          declared.name, view(*store.now->values),
-          with_gradients && !store.flat.frozen ? view(*store.now->gradients) : Tensor(),
+          declared.name, view(*store.now.values),
+          with_gradients && !store.flat.frozen ? view(*store.now.gradients) : Tensor(),
           declared.part, used_[slot.parameter]};
     }
   }
@@ -135,17 +136,16 @@ Parameters ShardedUnit::whole(bool with_gradients) const {
 
 std::vector<Tensor> ShardedUnit::start_sum(int round, bool idle, const CallSite& site) {
   std::vector<Tensor> started;
-  for (const Store& store : stores_) {
+  for (Store& store : stores_) {
     if (store.flat.frozen) continue;
-    Transient& now = *store.now;
+    Transient& now = store.now;
     Pool::Lease term = *std::exchange(now.gradients, std::nullopt);
     if (term.tensor.dtype() != store.master.dtype()) {
       const Tensor narrow = term.tensor;
       term = shards_->wide_gradients.take(narrow.shape(), store.master.dtype(), shards_->device);
       detail::convert(narrow, term.tensor);
     }
-    // Adding -0 changes no bit of any sum, not even the sign of a zero.
-    if (idle) for_each_element(Fill{-0.0F}, term.tensor);
+    if (idle) for_each_element(MinusZero(), term.tensor);
 
     if (shards_->sums_each_round) {
       started.push_back(term.tensor.named(store.gradient.name()));
@@ -165,9 +165,9 @@ std::vector<Tensor> ShardedUnit::start_sum(int round, bool idle, const CallSite&
 void ShardedUnit::finish_sum(const CallSite& site) {
   const std::optional<int> round = std::exchange(summing_round_, std::nullopt);
   if (!round) return;
-  for (const Store& store : stores_) {
+  for (Store& store : stores_) {
     if (store.flat.frozen) continue;
-    Transient& now = *store.now;
+    Transient& now = store.now;
     now.summing.wait(Stream::current(shards_->device));
     now.summing = {};
     if (now.summed) store.accumulator->add(own_slot(now.summed->tensor), *round);
@@ -178,16 +178,16 @@ void ShardedUnit::finish_sum(const CallSite& site) {
 }
 
 void ShardedUnit::take_mean(std::int64_t samples) {
-  for (const Store& store : stores_) {
+  for (Store& store : stores_) {
     if (store.flat.frozen) continue;
-    store.now->summing.wait(Stream::current(shards_->device));
+    store.now.summing.wait(Stream::current(shards_->device));
     for_each_element(Mean{samples}, store.gradient);
   }
 }
 
 void ShardedUnit::drop() noexcept {
   summing_round_.reset();
-  for (const Store& store : stores_) std::exchange(*store.now, {});
+  for (Store& store : stores_) std::exchange(store.now, {});
 }
 
 }  // namespace rankwise::train

@@ -73,7 +73,7 @@ class ShardedUnit {
     Tensor master;
     Tensor gradient;                         // Of the master.
     std::optional<Accumulator> accumulator;  // Of the shard if each round is summed, else of all.
-    std::unique_ptr<Transient> now = std::make_unique<Transient>();
+    Transient now;
   };
 
   std::string label(std::string_view what) const;

@@ -101,11 +101,7 @@ CommHandle start_sum(const ProcessGroup& group, bool split_rows, const detail::H
 }  // namespace
 
 TensorParallel::TensorParallel(ProcessGroup group, TensorParallelOptions options)
-    : group_(std::move(group)), options_(options), pool_(std::make_unique<Pool>()) {}
-
-TensorParallel::TensorParallel(TensorParallel&&) noexcept = default;
-TensorParallel& TensorParallel::operator=(TensorParallel&&) noexcept = default;
-TensorParallel::~TensorParallel() = default;
+    : group_(std::move(group)), options_(options), pool_(std::make_shared<Pool>()) {}
 
 Part TensorParallel::part(const Shape& whole, std::size_t dimension, std::int64_t granule) const {
   return block_of(whole, dimension, granule, group_.rank(), group_.size());

@@ -1,13 +1,11 @@
 #include "together.hpp"
 
-#include <array>
-
 #include "rankwise/train/checkpoints.hpp"
 
 namespace rankwise::train {
 namespace {
 
-enum class Failure : char { Checkpoint, Mismatch, Usage };
+enum class Failure : char { Checkpoint = 'C', Mismatch = 'M', Usage = 'U' };
 
 }  // namespace
 
@@ -34,9 +32,9 @@ void together(const detail::HelperCall& call, const std::function<void()>& work,
   group.allreduce(call.wrap(std::span(&first, 1)), ReduceOp::Min, call.site);
   if (first == group.size()) return;
   if (undo) undo();
-  report = call.broadcast(report, first);
-  blamed = detail::unpack<int>(call.broadcast(detail::pack(std::span<const int>(blamed)), first));
-  call.wait_for_all_to_know();
+  const Error shared = call.share_error(Error(report, blamed), first);
+  report = shared.what();
+  blamed = shared.ranks();
 
   const auto kind = static_cast<Failure>(report.front());
   if (kind == Failure::Checkpoint) throw CheckpointError(report.substr(1), blamed);

@@ -44,12 +44,11 @@ struct AdamWUpdate {
   }
 };
 
-struct Fill {
-  float value;
-
+/// An idle member's term. Adding -0 changes no bit of any sum, not even the sign of a zero.
+struct MinusZero {
   template <class T>
   RANKWISE_ELEMENT void operator()(T& element) const {
-    element = value;
+    element = -T();
   }
 };
 

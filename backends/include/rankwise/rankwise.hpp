@@ -2,6 +2,9 @@
 
 // All that a rank program needs. Training is in <rankwise/train.hpp>, DLPack in
 // <rankwise/dlpack.hpp>, and the interface for new backends in <rankwise/primitive.hpp>.
+//
+// All that these headers declare keeps working in later releases, but for namespace `detail` and
+// what a comment calls no part of the interface.
 
 #include "rankwise/batch.hpp"          // IWYU pragma: export
 #include "rankwise/cluster.hpp"        // IWYU pragma: export

@@ -12,6 +12,7 @@
 
 namespace rankwise {
 
+/// What each rank does. It gets the group of all ranks, the world.
 using RankMain = std::function<void(ProcessGroup&)>;
 
 /// Runs `rank_main` as this process's rank under a launcher, and otherwise as every rank, each on a
@@ -74,6 +75,7 @@ auto simulate(const Config& config, F rank_main) {
   }
 }
 
+/// The same with the default config, on that many ranks.
 template <class F>
 auto simulate(int world_size, F rank_main) {
   Config config;
@@ -85,12 +87,14 @@ auto simulate(int world_size, F rank_main) {
 /// With neither, the world has one rank, and a larger world_size is a ConfigError.
 class Process {
  public:
+  /// Returns once all ranks have joined.
   explicit Process(const Config& config);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   /// Closes, and prints any error on standard error. While an exception unwinds, it ends the world.
   ~Process();
 
+  /// The group of all ranks.
   ProcessGroup& world() { return world_; }
   /// Ends as run() does. A second call does nothing.
   void close();

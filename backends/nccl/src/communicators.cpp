@@ -12,7 +12,7 @@
 namespace rankwise::nccl {
 namespace {
 
-/// With the launcher's limit on streams, this keeps all spinning kernels within one GPU's SMs.
+/// With the launch thread's limit on streams, this keeps all spinning kernels within one GPU's SMs.
 constexpr int kTransferBlocks = 8;
 
 /// Owns a communicator until it is taken.

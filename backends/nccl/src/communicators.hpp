@@ -17,7 +17,7 @@ class Communicators {
   /// Once `stop` is set, join() and launch() throw Stopped.
   Communicators(Device gpu, const std::atomic<bool>& stop) : gpu_(gpu), stop_(stop) {}
 
-  // For the launcher.
+  // For the launch thread.
   bool has(const Route& route) const;
   void join(const Route& route, int place, const UniqueId& id);
   void launch(const Route& route, const Stream& stream, std::span<const Command> group);

@@ -46,7 +46,7 @@ struct Launch {
   Event done;
   UniqueId id{};  ///< Of the route's communicator, once the ranks have agreed on their order.
 
-  // Set by the launcher, with `track` last.
+  // Set by the launch thread, with `track` last.
   Clock::time_point began;
   std::uint64_t position = 0;
   std::atomic<Track*> track = nullptr;
@@ -61,13 +61,13 @@ struct Flight {
   std::shared_ptr<Request> request;
   Event ready;  ///< The program's work that it follows.
   std::deque<Launch> launches;
-  std::atomic<int> talks = 0;  ///< Its unfinished requests on the control connections.
+  std::atomic<int> talks = 0;  ///< Its unfinished requests on the host plane.
 };
 
 /// Each keeps its whole Flight alive.
 using LaunchPtr = std::shared_ptr<Launch>;
 
-/// Thrown within the launcher when the world has failed.
+/// Thrown within the launch thread when the world has failed.
 struct Stopped {};
 
 }  // namespace rankwise::nccl

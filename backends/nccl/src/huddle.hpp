@@ -9,11 +9,11 @@
 
 namespace rankwise::nccl {
 
-/// Where the launchers of one Launch meet, if their ranks are threads.
+/// Where the launch threads of one Launch meet, if their ranks are threads.
 ///
 /// A kernel that spins for its partners must not be followed by more work until they are launched
 /// too: that work could fill the process's launch queue, and its thread would then block with a
-/// lock that the partners need. So launchers meet before they start, and after each launch.
+/// lock that the partners need. So launch threads meet before they start, and after each launch.
 class Huddle {
  public:
   /// What each shows the others, once all are seated.
@@ -25,7 +25,7 @@ class Huddle {
 
   explicit Huddle(int size) : members_(size), present_(size) {}
 
-  /// A launcher's stay. One that leaves by an exception makes the others throw Stopped.
+  /// A launch thread's stay. One that leaves by an exception makes the others throw Stopped.
   class Seat {
    public:
     /// Returns once all have come, or throws Stopped if `stop` is set first.

@@ -1,6 +1,6 @@
-// A request's way: its signatures are checked on the control connections (talks.hpp), its launches
-// get their places in the order of all ranks (order.hpp), the launcher queues them on the GPU, and
-// the rank's own thread finds them finished and completes it.
+// A request's way: its signatures are checked on the host plane (talks.hpp), its launches
+// get their places in the order of all ranks (order.hpp), the launch thread queues them on the GPU,
+// and the rank's own thread finds them finished and completes it.
 
 #include "nccl_rank.hpp"
 
@@ -8,6 +8,7 @@
 #include <map>
 
 #include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/posted.hpp"
 #include "rankwise/detail/staging.hpp"
 #include "spin.hpp"
 #include "watchdog.hpp"
@@ -26,9 +27,8 @@ constexpr int kEventsAtOnce = 64;
 Route route_of(const Operation& call) {
   const Group& group = *call.group;
   if (!call.is_transfer()) return {false, group.members};
-  std::vector pair{group.global_rank(group.rank), group.global_rank(call.peer)};
-  if (call.kind == CallKind::Recv) std::swap(pair[0], pair[1]);
-  return {true, std::make_shared<const std::vector<int>>(std::move(pair))};
+  const auto [channel, sender, receiver] = detail::series_of(call);
+  return {true, std::make_shared<const std::vector<int>>(std::vector{sender, receiver})};
 }
 
 class NcclRank final : public CommunicationPrimitive {
@@ -38,14 +38,15 @@ class NcclRank final : public CommunicationPrimitive {
         checked_(config.nccl.check),
         queue_(std::move(parts.queue)),
         order_(std::move(parts.order)),
-        control_(std::move(parts.control)),
-        launcher_(gpu_, config.nccl, queue_, communicators_, progress_, stop_),
-        watchdog_(
-            {parts.rank, config.timeout, control_, communicators_, progress_, launcher_, stop_}) {}
+        host_(std::move(parts.host)),
+        launch_thread_(gpu_, config.nccl, queue_, communicators_, progress_, stop_),
+        watchdog_({parts.rank, config.timeout, host_, communicators_, progress_, launch_thread_,
+                   stop_}) {}
 
   void submit(std::shared_ptr<Request> request) override {
-    if (std::ranges::all_of(request->operations(), &Operation::host_only))
-      return control_.calls->submit(std::move(request));
+    const auto host_only = [](const Operation& call) { return call.internal.host_only; };
+    if (std::ranges::all_of(request->operations(), host_only))
+      return host_.calls->submit(std::move(request));
     const std::shared_ptr<Flight> flight = prepare(std::move(request));
     flights_[flight->request.get()] = flight;
     announce(flight);
@@ -53,14 +54,14 @@ class NcclRank final : public CommunicationPrimitive {
 
   void wait(const Request& request, std::chrono::nanoseconds deadline) override {
     const auto found = flights_.find(&request);
-    if (found == flights_.end()) return control_.calls->wait(request, deadline);
+    if (found == flights_.end()) return host_.calls->wait(request, deadline);
     Flight& flight = *found->second;
     land(flight, await(flight, deadline, [&] { return finished(flight); }));
   }
 
   void poll(const Request& request, std::chrono::nanoseconds deadline) override {
     const auto found = flights_.find(&request);
-    if (found == flights_.end()) return control_.calls->poll(request, deadline);
+    if (found == flights_.end()) return host_.calls->poll(request, deadline);
     Flight& flight = *found->second;
     if (finished(flight) || failure()) return wait(request, deadline);
     if (!launched(flight)) std::this_thread::yield();  // Other threads may need this core.
@@ -77,14 +78,14 @@ class NcclRank final : public CommunicationPrimitive {
   }
 
   void abort(std::exception_ptr cause) override {
-    control_.calls->abort(std::move(cause));
+    host_.calls->abort(std::move(cause));
     watchdog_.end();
   }
 
-  std::exception_ptr failure() const override { return control_.calls->failure(); }
+  std::exception_ptr failure() const override { return host_.calls->failure(); }
 
   void close() override {
-    control_.calls->close();
+    host_.calls->close();
     watchdog_.end();
   }
 
@@ -106,7 +107,7 @@ class NcclRank final : public CommunicationPrimitive {
     flight->ready.record(Stream::current(gpu_));
     Launch* collectives = nullptr;
     for (const Operation& call : flight->request->operations()) {
-      if (call.host_only) continue;
+      if (call.internal.host_only) continue;
       if (collectives != nullptr && !call.is_transfer()) {
         collectives->calls.push_back(&call);
         continue;
@@ -125,11 +126,11 @@ class NcclRank final : public CommunicationPrimitive {
 
   /// In the order of the calls, which is the one in which they meet their partners.
   void announce(const std::shared_ptr<Flight>& flight) {
-    const Talks talks(*control_.calls);
+    const Talks talks(*host_.calls);
     auto next = flight->launches.begin();
     LaunchPtr collectives;
     for (const Operation& call : flight->request->operations()) {
-      if (call.host_only) {
+      if (call.internal.host_only) {
         talks.hold(flight, {call});
       } else if (call.is_transfer()) {
         announce(talks, LaunchPtr(flight, &*next++), call);
@@ -165,19 +166,19 @@ class NcclRank final : public CommunicationPrimitive {
   /// False if the world fails first, as it does after the deadline.
   template <class Condition>
   bool await(const Flight& flight, std::chrono::nanoseconds deadline, Condition holds) {
-    if (flight.talks > 0) control_.wires->serve_until([&] { return flight.talks == 0; }, deadline);
+    if (flight.talks > 0) host_.liaison->serve_until([&] { return flight.talks == 0; }, deadline);
     const auto over = [&] { return holds() || failure(); };
     const Clock::time_point start = Clock::now();
     Clock::time_point reported = start;
     for (bool ended = spin_for(kCallerSpin, over); !ended; ended = over()) {
       const Clock::time_point time = Clock::now();
       if (time >= Clock::time_point(deadline)) {
-        control_.wires->report_overdue(detail::describe(*flight.request));
-        control_.wires->serve_until([] { return false; }, std::chrono::nanoseconds::max());
+        host_.liaison->report_overdue(detail::describe(*flight.request));
+        host_.liaison->serve_until([] { return false; }, std::chrono::nanoseconds::max());
         return false;
       }
-      if (time - reported > tcp::Wires::kReportInterval) {
-        control_.wires->report_waiting();
+      if (time - reported > tcp::Liaison::kReportInterval) {
+        host_.liaison->report_waiting();
         reported = time;
       }
       progress_.nap(std::min((time - start) / 100, kLongestNap));
@@ -194,8 +195,7 @@ class NcclRank final : public CommunicationPrimitive {
     } else {
       abort(failure());
     }
-    for (std::size_t i = 0; i < request->operations().size(); ++i)
-      request->complete(well ? nullptr : failure());
+    detail::complete_all(*request, well ? nullptr : failure());
     flights_.erase(request.get());
   }
 
@@ -205,11 +205,11 @@ class NcclRank final : public CommunicationPrimitive {
   std::vector<Event> spare_events_;
   std::shared_ptr<LaunchQueue> queue_;
   std::shared_ptr<Order> order_;
-  tcp::ControlPlane control_;  // Its thread calls the two above.
+  tcp::HostPlane host_;  // Its thread calls the two above.
   std::atomic<bool> stop_ = false;
   Communicators communicators_{gpu_, stop_};
   Progress progress_{[this] { return !communicators_.error() && !stop_ && !failure(); }};
-  Launcher launcher_;
+  LaunchThread launch_thread_;
   Watchdog watchdog_;
 };
 
@@ -217,7 +217,7 @@ class NcclRank final : public CommunicationPrimitive {
 
 std::unique_ptr<CommunicationPrimitive> make_rank(const Config& config, Parts parts) {
   const Device gpu = parts.gpu;
-  std::shared_ptr<detail::Ledger> ledger = parts.control.ledger;
+  std::shared_ptr<detail::Ledger> ledger = parts.host.ledger;
   return detail::with_staging(
       detail::with_ledger(std::make_unique<NcclRank>(config, std::move(parts)), std::move(ledger)),
       gpu);

@@ -4,14 +4,14 @@
 
 #include "order.hpp"
 #include "rankwise/config.hpp"
-#include "rankwise/detail/control_plane.hpp"
+#include "rankwise/detail/host_plane.hpp"
 
 namespace rankwise::nccl {
 
 struct Parts {
   int rank;
   Device gpu;
-  tcp::ControlPlane control;
+  tcp::HostPlane host;
   std::shared_ptr<LaunchQueue> queue;
   std::shared_ptr<Order> order;
 };

@@ -4,13 +4,13 @@
 // does not promise that one stream's kernel can start while another's runs: streams share hardware
 // queues, and an allocation may wait for the whole GPU. With one order, the earliest unfinished
 // launch is next on all its ranks, so it ends however little overlaps. For the same reason a
-// launcher may block in NCCL's calls that wait for a peer.
+// launch thread may block in NCCL's calls that wait for a peer.
 
 #include <memory>
 #include <vector>
 
 #include "flight.hpp"
-#include "launcher.hpp"
+#include "launch_queue.hpp"
 #include "talks.hpp"
 
 namespace rankwise::nccl {

@@ -10,6 +10,7 @@
 #include <set>
 
 #include "order.hpp"
+#include "rankwise/detail/channels.hpp"
 #include "rankwise/detail/config_support.hpp"
 
 namespace rankwise::nccl {
@@ -27,22 +28,19 @@ Tensor words_of(Vote& vote) {
 
 constexpr std::size_t kMaxForms = 4096;
 
-/// Sets the channels of votes apart from the groups' own.
-constexpr std::uint64_t kAside = std::uint64_t{1} << 62;
-
 /// On channels of its own, so that it never queues behind a call that some member has yet to make.
 Operation aside(Operation collective) {
   auto group = std::make_shared<Group>(*collective.group);
-  group->id |= kAside;
+  group->id |= detail::kVoteChannels;
   collective.group = std::move(group);
   return collective;
 }
 
 /// Checks of transfers may end out of order, so each transfer has a channel for each of its votes.
-Operation ballot(const Operation& transfer, CallKind kind, Vote& vote) {
+Operation vote_message(const Operation& transfer, CallKind kind, Vote& vote) {
   Operation message = stand_in(transfer, kind, words_of(vote));
-  message.channel = kAside | transfer.group->id << 33 | (transfer.number & 0xffff'ffffU) << 1 |
-                    (kind == transfer.kind ? 0U : 1U);
+  message.channel = detail::kVoteChannels | transfer.group->id << 33 |
+                    (transfer.number & 0xffff'ffffU) << 1 | (kind == transfer.kind ? 0U : 1U);
   return message;
 }
 
@@ -87,8 +85,8 @@ class ProcessOrder final : public Order {
   void vote_on_transfer(const LaunchPtr& launch) {
     const Operation& call = launch->first();
     const auto votes = std::make_shared<Votes>();
-    const Operation theirs = ballot(call, CallKind::Recv, votes->other);
-    const Operation ours = ballot(call, CallKind::Send, votes->own);
+    const Operation theirs = vote_message(call, CallKind::Recv, votes->other);
+    const Operation ours = vote_message(call, CallKind::Send, votes->own);
     if (call.kind == CallKind::Recv) {
       votes->own = propose(launch);
       talks_.hold(launch, {theirs, ours},
@@ -147,8 +145,8 @@ class ProcessOrder final : public Order {
   }
 
   /// Unchecked collectives are queued at once, in the order of their calls, and so out of order
-  /// with transfers. They must not block the launcher then. But a first of its form may make NCCL
-  /// connect, so that one is checked and voted on, and holds up the later ones.
+  /// with transfers. They must not block the launch thread then. But a first of its form may make
+  /// NCCL connect, so that one is checked and voted on, and holds up the later ones.
   void move_line(std::unique_lock<std::mutex>& lock) {
     for (; !line_.empty(); line_.pop_front()) {
       const LaunchPtr next = line_.front();

@@ -21,7 +21,7 @@ class Progress {
   /// finished, and may let its partners' end too, so from then on events prove nothing.
   explicit Progress(std::function<bool()> healthy) : healthy_(std::move(healthy)) {}
 
-  // For the launcher.
+  // For the launch thread.
   void begin(const LaunchPtr& launch);
   void launched(Launch& launch, Track& track);
   /// Asks the GPU about those that nobody waits for.

@@ -7,14 +7,13 @@ namespace rankwise::nccl {
 void Talks::hold(const std::shared_ptr<Flight>& flight, std::vector<Operation> operations,
                  std::function<void()> next) const {
   ++flight->talks;
-  control_.submit(
-      std::make_shared<Request>(std::move(operations), flight->request->blocking(),
-                                [flight, next = std::move(next)](const std::exception_ptr& error) {
-                                  if (error)
-                                    return;  // The count stays up, so that the flight fails.
-                                  if (next) next();
-                                  --flight->talks;
-                                }));
+  const auto on_finish = [flight, next = std::move(next)](const std::exception_ptr& error) {
+    if (error) return;  // The count stays up, so that the flight fails.
+    if (next) next();
+    --flight->talks;
+  };
+  host_.submit(
+      std::make_shared<Request>(std::move(operations), flight->request->blocking(), on_finish));
 }
 
 Operation stand_in(const Operation& call, CallKind kind, const Tensor& data) {
@@ -24,7 +23,7 @@ Operation stand_in(const Operation& call, CallKind kind, const Tensor& data) {
           .out = data,
           .peer = call.peer,
           .channel = call.channel,
-          .part_of = &call};
+          .internal = {.part_of = &call}};
 }
 
 Operation signature_check(const Operation& call) {

@@ -7,10 +7,10 @@
 
 namespace rankwise::nccl {
 
-/// A flight's messages on the control connections.
+/// A flight's messages on the host plane.
 class Talks {
  public:
-  explicit Talks(CommunicationPrimitive& control) : control_(control) {}
+  explicit Talks(CommunicationPrimitive& host) : host_(host) {}
 
   /// Submits the operations, and then runs `next` unless the world has failed.
   void hold(const std::shared_ptr<Flight>& flight, std::vector<Operation> operations,
@@ -21,7 +21,7 @@ class Talks {
   }
 
  private:
-  CommunicationPrimitive& control_;
+  CommunicationPrimitive& host_;
 };
 
 /// A message or a collective on `data`, whose envelopes are those of `call`. So its partners are

@@ -7,6 +7,7 @@
 
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/memory.hpp"
+#include "rankwise/detail/nap.hpp"
 #include "spin.hpp"
 
 namespace rankwise::nccl {
@@ -14,37 +15,22 @@ namespace {
 
 using namespace std::chrono_literals;
 
-/// When a peer dies, NCCL may notice before the control connections do, which can say more.
+/// When a peer dies, NCCL may notice before the host plane does, which can say more.
 constexpr Clock::duration kHeadStart = 200ms;
 /// An aborted kernel may let its partners' end, with undefined data. In this time they all learn
-/// that the world has failed, and the launcher leaves NCCL unless it is blocked there.
+/// that the world has failed, and the launch thread leaves NCCL unless it is blocked there.
 constexpr Clock::duration kGrace = 250ms;
 constexpr Clock::duration kNoticeAfter = 10s;
 
 }  // namespace
 
-void Watchdog::end() {
-  if (!thread_.joinable()) return;
-  {
-    const std::scoped_lock lock(mutex_);
-    ending_ = true;
-  }
-  called_.notify_one();
-  thread_.join();
-}
-
-bool Watchdog::sleep(Clock::duration time) {
-  std::unique_lock lock(mutex_);
-  return !called_.wait_for(lock, time, [&] { return ending_; });
-}
-
-void Watchdog::watch() {
-  while (sleep(kLookInterval) && !ward_.control.calls->failure()) {
+void Watchdog::watch(const std::stop_token& stop) {
+  while (detail::nap(stop, kLookInterval) && !ward_.host.calls->failure()) {
     if (!reported_) look();
   }
   ward_.stop = true;
   const std::future<void> cleared = std::async([this] { clear_gpu(); });
-  const std::exception_ptr cause = ward_.control.calls->failure();
+  const std::exception_ptr cause = ward_.host.calls->failure();
   if (cause && cleared.wait_for(kNoticeAfter) == std::future_status::timeout) {
     std::fputs(fmt::format("rankwise: rank {} cannot end while its GPU is busy; look for a kernel "
                            "of the program's that never finishes. The world has failed:\n{}\n",
@@ -57,15 +43,15 @@ void Watchdog::watch() {
 
 void Watchdog::look() {
   const Clock::time_point now = Clock::now();
-  ward_.control.wires->report_gpu_behind(ward_.progress.behind());
+  ward_.host.liaison->report_gpu_behind(ward_.progress.behind());
   if (const auto reason = ward_.communicators.error()) ward_.progress.fail(ward_.rank, *reason);
   if (const std::exception_ptr error = ward_.progress.error()) {
     failing_since_ = failing_since_.value_or(now);
     reported_ = now - *failing_since_ >= kHeadStart;
-    if (reported_) ward_.control.wires->report_failure(error);
+    if (reported_) ward_.host.liaison->report_failure(error);
   } else if (const auto call = ward_.progress.unfinished_since(now - ward_.timeout - kGrace)) {
     reported_ = true;
-    ward_.control.wires->report_overdue(*call);
+    ward_.host.liaison->report_overdue(*call);
   }
 }
 
@@ -79,7 +65,7 @@ void Watchdog::clear_gpu() {
     const detail::DriverTurn turn;
     ward_.communicators.abort();
   }
-  ward_.launcher.drain();
+  ward_.launch_thread.drain();
 }
 
 }  // namespace rankwise::nccl

@@ -1,12 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
-#include <mutex>
 #include <thread>
 
-#include "launcher.hpp"
-#include "rankwise/detail/control_plane.hpp"
+#include "launch_thread.hpp"
+#include "rankwise/detail/host_plane.hpp"
 
 namespace rankwise::nccl {
 
@@ -17,35 +15,30 @@ class Watchdog {
   struct Ward {
     int rank;
     std::chrono::nanoseconds timeout;
-    const tcp::ControlPlane& control;
+    const tcp::HostPlane& host;
     Communicators& communicators;
     Progress& progress;
-    Launcher& launcher;
+    LaunchThread& launch_thread;
     std::atomic<bool>& stop;
   };
 
-  explicit Watchdog(Ward ward) : ward_(ward), thread_(&Watchdog::watch, this) {}
+  explicit Watchdog(Ward ward)
+      : ward_(ward), thread_([this](const std::stop_token& stop) { watch(stop); }) {}
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
-  ~Watchdog() { end(); }
 
   /// On return, the GPU runs none of the rank's work, and never will.
-  void end();
+  void end() { thread_ = {}; }
 
  private:
-  void watch();
-  /// False if end() is called meanwhile.
-  bool sleep(Clock::duration time);
+  void watch(const std::stop_token& stop);
   void look();
   void clear_gpu();
 
   Ward ward_;
   std::optional<Clock::time_point> failing_since_;
   bool reported_ = false;
-  std::mutex mutex_;
-  std::condition_variable called_;
-  bool ending_ = false;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace rankwise::nccl

@@ -9,7 +9,7 @@
 #include <memory>
 #include <set>
 
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
 namespace rankwise::tcp {
 namespace {
@@ -78,8 +78,8 @@ std::optional<Ip> address_of_interface(const std::string& name, const Network& n
   std::optional<Ip> found;
   std::set<std::string> usable;
   for (const auto& [candidate, address] : network.interfaces()) {
-    if (address.is_v6() && address.to_v6().is_link_local())
-      continue;  // It means nothing elsewhere.
+    // Such an address means nothing on another host.
+    if (address.is_v6() && address.to_v6().is_link_local()) continue;
     usable.insert(candidate);
     if (candidate == name && (!found || (found->is_v6() && address.is_v4()))) found = address;
   }

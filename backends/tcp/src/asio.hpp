@@ -5,11 +5,13 @@
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
+#include <chrono>
 
 namespace rankwise::tcp {
 
 namespace asio = boost::asio;
 using Acceptor = asio::ip::tcp::acceptor;
+using Clock = std::chrono::steady_clock;
 using Endpoint = asio::ip::tcp::endpoint;
 using ErrorCode = boost::system::error_code;
 using Socket = asio::ip::tcp::socket;

@@ -40,7 +40,7 @@ void Connection::flush() {
 }
 
 bool Connection::try_now() {
-  const Traffic before = traffic_;
+  const ByteCounts before = traffic_;
   if (!stopped_ && link_.expects()) receive();
   awaiting_room_ ? void(write_frames()) : flush();
   return traffic_.read != before.read || traffic_.written != before.written;

@@ -21,7 +21,7 @@ class Connection {
 
   Link& link() { return link_; }
   const Link& link() const { return link_; }
-  const Traffic& traffic() const { return traffic_; }
+  const ByteCounts& traffic() const { return traffic_; }
 
   /// Writes as much of the link's frames as the socket takes now, and the rest when it can.
   void flush();
@@ -41,7 +41,7 @@ class Connection {
 
   Socket socket_;
   Link link_;
-  Traffic traffic_;
+  ByteCounts traffic_;
   bool stopped_ = false;
 
   bool awaiting_room_ = false;

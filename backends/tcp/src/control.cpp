@@ -1,16 +1,27 @@
 #include "control.hpp"
 
+#include <fcntl.h>
 #include <fmt/format.h>
+#include <unistd.h>
 
-#include "blame.hpp"
 #include "failure.hpp"
 #include "message.hpp"
 #include "rankwise/detail/diagnosis.hpp"
+#include "rankwise/detail/launcher.hpp"
 
 namespace rankwise::tcp {
 namespace {
 
 using namespace std::chrono_literals;
+
+/// Tells `rankwise run`, if that started this process, whose exit status is the job's.
+void blame_before_launcher(int rank) {
+  const std::optional<std::string> file = detail::process_environment(detail::kBlameVariable);
+  const int descriptor = file ? open(file->c_str(), O_WRONLY | O_APPEND | O_CLOEXEC) : -1;
+  if (descriptor < 0) return;
+  [[maybe_unused]] const ssize_t written = write(descriptor, &rank, sizeof(rank));
+  close(descriptor);
+}
 
 std::exception_ptr rank_zero_is_silent(std::string_view occasion) {
   return std::make_exception_ptr(TimeoutError(

@@ -36,8 +36,6 @@ class Control {
   const std::exception_ptr& failure() const { return failure_; }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   void receive(int peer, const ErrorCode& error, const nlohmann::json& message);
   void obey(const nlohmann::json& message);
   void tell_judge(const nlohmann::json& message);

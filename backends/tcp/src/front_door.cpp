@@ -15,7 +15,6 @@ namespace rankwise::tcp {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 /// Holds "PORT TOKEN". The store outlives a restart, so what it holds may be stale; the token in
 /// the key then keeps ranks from whatever has that port now.

@@ -3,12 +3,12 @@
 #include <nlohmann/json.hpp>
 
 #include "failure.hpp"
+#include "message.hpp"
 
 namespace rankwise::tcp {
 namespace {
 
 using namespace std::chrono_literals;
-using Json = nlohmann::json;
 
 /// For a survey's answers, and for members that have yet to make a call on which others disagree.
 constexpr std::chrono::seconds kPatience{1};

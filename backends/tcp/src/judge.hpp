@@ -38,8 +38,6 @@ class Judge {
   void fail(const std::exception_ptr& cause);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   /// A failure that awaits its survey.
   struct Charge {
     std::exception_ptr cause;  // Null for a timeout.

@@ -12,11 +12,11 @@
 #include <cstdio>
 #include <optional>
 
+#include "connections.hpp"
 #include "cpus.hpp"
 #include "failure.hpp"
 #include "front_door.hpp"
 #include "handshake.hpp"
-#include "mesh.hpp"
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/units.hpp"
 #include "reception.hpp"
@@ -26,7 +26,6 @@ namespace rankwise::tcp {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = std::chrono::steady_clock;
 
 /// mpirun and srun bind each rank to its own core, so one rank's share says little.
 bool has_core_each(const std::vector<Hello>& roster, const std::string& host) {
@@ -40,7 +39,7 @@ bool has_core_each(const std::vector<Hello>& roster, const std::string& host) {
 class Rendezvous {
  public:
   Rendezvous(const Config& config, const detail::Venue& venue, const Network& network)
-      : mesh_{.rank = config.rank.value()},
+      : connections_{.rank = config.rank.value()},
         size_(config.world_size.value()),
         timeout_(config.timeout),
         secret_(venue.secret),
@@ -50,19 +49,19 @@ class Rendezvous {
     if (venue.one_host) interface_.reset();
   }
 
-  Mesh run() {
+  Connections run() {
     Socket socket(io());
     std::optional<Acceptor> door;
-    if (mesh_.rank == 0) {
+    if (connections_.rank == 0) {
       door = front_door_.open(socket);
     } else {
-      front_door_.enter(socket, mesh_.rank);
+      front_door_.enter(socket, connections_.rank);
     }
     const Json welcome = door ? gather_ranks(*door) : enrol(std::move(socket));
 
-    mesh_.control =
-        std::make_unique<Control>(io(), mesh_.rank, timeout_, std::move(control_sockets_));
-    Control& control = *mesh_.control;
+    connections_.control =
+        std::make_unique<Control>(io(), connections_.rank, timeout_, std::move(control_sockets_));
+    Control& control = *connections_.control;
     try {
       connect_data(welcome.at("roster").get<std::vector<Hello>>(),
                    secret_ + welcome.at("token").get<std::string>());
@@ -71,11 +70,11 @@ class Rendezvous {
       run_until(io(), Deadline::max(), [&] { return control.has_verdict(); });
     }
     if (control.failure()) std::rethrow_exception(control.failure());
-    return std::move(mesh_);
+    return std::move(connections_);
   }
 
  private:
-  asio::io_context& io() const { return *mesh_.io; }
+  asio::io_context& io() const { return *connections_.io; }
 
   /// Opens the rank's own port.
   Hello hello(const Ip& local) {
@@ -83,7 +82,7 @@ class Rendezvous {
         io(), {interface_.value_or(address_for_peers(local, front_door_.host(), network_)), 0});
     const Endpoint own = data_door_.local_endpoint();
     const std::string host = asio::ip::host_name();
-    return {.rank = mesh_.rank,
+    return {.rank = connections_.rank,
             .size = size_,
             .process = fmt::format("process {} on {}", getpid(), host),
             .host = host,
@@ -102,8 +101,7 @@ class Rendezvous {
         })) {
       std::fputs(
           "rankwise: warning: this job spans hosts and has no RANKWISE_SECRET, so anyone who can "
-          "reach "
-          "its ports while it starts can join it\n",
+          "reach its ports while it starts can join it\n",
           stderr);
     }
     Json welcome{{"token", random_token()}, {"roster", roll_call.roster()}};
@@ -127,7 +125,7 @@ class Rendezvous {
     if (!answer) {
       throw TimeoutError(
           fmt::format("timeout: {} took rank {}'s call, but gave no answer within {}",
-                      front_door_.address(), mesh_.rank, detail::format_duration(timeout_)),
+                      front_door_.address(), connections_.rank, detail::format_duration(timeout_)),
           {0});
     }
     if (answer->contains("failure")) std::rethrow_exception(decode_error(answer->at("failure")));
@@ -138,22 +136,23 @@ class Rendezvous {
   void connect_data(const std::vector<Hello>& roster, const std::string& key) {
     if (std::ssize(roster) != size_) throw broke_protocol(0, "a roster of another size");
     const Deadline deadline = Clock::now() + timeout_;
-    mesh_.has_own_core = has_core_each(roster, roster[mesh_.rank].host);
+    connections_.has_own_core = has_core_each(roster, roster[connections_.rank].host);
 
     const Reception reception(data_door_, key, size_, [&](const Json& greeting, Socket& socket) {
       const int peer = greeting.at("rank");
-      if (peer > mesh_.rank && peer < size_) mesh_.data.try_emplace(peer, std::move(socket));
+      if (peer > connections_.rank && peer < size_)
+        connections_.data.try_emplace(peer, std::move(socket));
     });
-    for (int peer = 0; peer < mesh_.rank && !mesh_.control->has_verdict(); ++peer)
+    for (int peer = 0; peer < connections_.rank && !connections_.control->has_verdict(); ++peer)
       dial_peer(roster[peer], peer, key, deadline);
 
     const auto settled = [&] {
-      return std::ssize(mesh_.data) == size_ - 1 || mesh_.control->has_verdict();
+      return std::ssize(connections_.data) == size_ - 1 || connections_.control->has_verdict();
     };
     if (run_until(io(), deadline, settled)) return;
-    const std::vector<int> missing = missing_ranks(mesh_.data, mesh_.rank + 1, size_);
+    const std::vector<int> missing = missing_ranks(connections_.data, connections_.rank + 1, size_);
     throw TimeoutError(fmt::format("timeout: {} did not connect to rank {} at {} within {}",
-                                   detail::format_ranks(missing), mesh_.rank,
+                                   detail::format_ranks(missing), connections_.rank,
                                    format_endpoint(data_door_.local_endpoint()),
                                    detail::format_duration(timeout_)),
                        missing);
@@ -162,21 +161,21 @@ class Rendezvous {
   void dial_peer(const Hello& hello, int peer, const std::string& key, Deadline deadline) {
     const Endpoint endpoint(address_to_dial(asio::ip::make_address(hello.ip), rank_zero_),
                             hello.port);
-    Socket& socket = mesh_.data.emplace(peer, io()).first->second;
+    Socket& socket = connections_.data.emplace(peer, io()).first->second;
     std::string reason;
-    for (int attempts_left = 3; attempts_left > 0 && Clock::now() < deadline;
-         --attempts_left) {  // A reset may pass.
+    // A reset may pass.
+    for (int attempts_left = 3; attempts_left > 0 && Clock::now() < deadline; --attempts_left) {
       const ErrorCode error = dial(io(), socket, endpoint, deadline);
       reason = error ? error.message() : knock(io(), socket, key, deadline).reason;
-      if (reason.empty()) return write_message(socket, {{"rank", mesh_.rank}});
+      if (reason.empty()) return write_message(socket, {{"rank", connections_.rank}});
     }
     throw PeerError(fmt::format("rank {} cannot be reached from rank {} at {} ({}); if that is the "
                                 "wrong network, set \"tcp.interface\"",
-                                peer, mesh_.rank, format_endpoint(endpoint), reason),
+                                peer, connections_.rank, format_endpoint(endpoint), reason),
                     {peer});
   }
 
-  Mesh mesh_;
+  Connections connections_;
   int size_;
   std::chrono::nanoseconds timeout_;
   std::string secret_;
@@ -190,7 +189,8 @@ class Rendezvous {
 
 }  // namespace
 
-Mesh connect_process(const Config& config, const detail::Venue& venue, const Network& network) {
+Connections connect_process(const Config& config, const detail::Venue& venue,
+                            const Network& network) {
   try {
     return Rendezvous(config, venue, network).run();
   } catch (const Json::exception& error) {

@@ -10,8 +10,6 @@
 namespace rankwise::tcp {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 /// After a refusal, so that ranks that start a moment later hear of it too.
 constexpr std::chrono::seconds kLinger{1};
 

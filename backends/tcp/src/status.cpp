@@ -4,10 +4,11 @@
 #include <boost/algorithm/hex.hpp>
 #include <nlohmann/json.hpp>
 
+#include "message.hpp"
+
 namespace rankwise::tcp {
 namespace {
 
-using Json = nlohmann::json;
 using Members = std::shared_ptr<const std::vector<int>>;
 
 Json encode(const detail::Signature& call) {
@@ -28,7 +29,7 @@ struct Decoder {
     detail::Signature call =
         detail::open_envelope(boost::algorithm::unhex(encoded.get<std::string>()));
     require(call.rank == rank && in_world(call.peer));
-    require(!call.is_transfer() || is_one_sided(call.kind) || call.peer != rank);
+    require(!call.is_transfer() || detail::is_one_sided(call.kind) || call.peer != rank);
     return call;
   }
 

@@ -38,8 +38,8 @@ std::optional<detail::Disagreement> Survey::mismatch() const {
   return detail::find_mismatch(accounts_);
 }
 
-std::vector<Survey::Link> Survey::clogged_links() const {
-  std::vector<Link> links;
+std::vector<Survey::Direction> Survey::clogged_links() const {
+  std::vector<Direction> links;
   for (const auto& [link, traffic] : traffic_) {
     const auto back = traffic_.find({link.second, link.first});
     if (back != traffic_.end() && traffic.written > back->second.read) links.push_back(link);
@@ -47,7 +47,7 @@ std::vector<Survey::Link> Survey::clogged_links() const {
   return links;
 }
 
-std::string Survey::note_on(const std::vector<Link>& links) {
+std::string Survey::note_on(const std::vector<Direction>& links) {
   if (links.empty()) return "";
   return fmt::format(
       "\nnote: what rank {} sent has not reached rank {}{}; the link may be cut, or slow",
@@ -67,7 +67,7 @@ TimeoutError Survey::timeout(int rank, const std::string& call) const {
   }
 
   // A call that all have made is held up by those who do not answer, by GPUs, and by its links.
-  std::vector<Link> links = clogged_links();
+  std::vector<Direction> links = clogged_links();
   for (auto& [caller, report] : reports) {
     for (detail::OpenCall& open : report.calls) {
       if (!open.held_by || !open.awaited) continue;
@@ -85,7 +85,7 @@ TimeoutError Survey::timeout(int rank, const std::string& call) const {
     }
   }
   const TimeoutError error = detail::timeout_error(rank, call, reports);
-  std::erase_if(links, [&](const Link& link) {
+  std::erase_if(links, [&](const Direction& link) {
     return !std::ranges::binary_search(error.ranks(), link.first) ||
            !std::ranges::binary_search(error.ranks(), link.second);
   });
@@ -100,7 +100,7 @@ TimeoutError Survey::endless(const std::vector<int>& silent) const {
     for (const int rank : silent) reports[rank].answers = false;
     return detail::unfinished_error(reports);
   }
-  const std::vector<Link> links = clogged_links();
+  const std::vector<Direction> links = clogged_links();
   std::set<int> ends;
   for (const auto& [from, to] : links) ends.insert({from, to});
   return TimeoutError("timeout: all ranks have finished, but the world cannot end" + note_on(links),

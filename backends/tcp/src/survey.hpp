@@ -27,15 +27,15 @@ class Survey {
   TimeoutError endless(const std::vector<int>& silent) const;
 
  private:
-  using Link = std::pair<int, int>;  // Sender, receiver.
+  using Direction = std::pair<int, int>;  // Sender, receiver.
 
   /// Those on which bytes were written that have not been read.
-  std::vector<Link> clogged_links() const;
-  static std::string note_on(const std::vector<Link>& links);
+  std::vector<Direction> clogged_links() const;
+  static std::string note_on(const std::vector<Direction>& links);
 
   int size_;
   detail::Accounts accounts_;
-  std::map<Link, Traffic> traffic_;
+  std::map<Direction, ByteCounts> traffic_;
   std::set<int> gpus_behind_;
 };
 

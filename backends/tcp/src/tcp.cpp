@@ -1,11 +1,9 @@
-#include "rankwise/tcp.hpp"
+#include "rankwise/detail/tcp.hpp"
 
 #include <fmt/format.h>
 #include <sys/resource.h>
 
-#include <system_error>
-
-#include "mesh.hpp"
+#include "connections.hpp"
 #include "tcp_rank.hpp"
 
 namespace rankwise::tcp {
@@ -26,38 +24,37 @@ std::string descriptor_shortage(const Config& config, rlim_t limit) {
       config.world_size.value_or(1), descriptors_needed(config), limit);
 }
 
-std::vector<Mesh> connect_meshes(const Config& config) {
+std::vector<Connections> connect_ranks(const Config& config) {
   const int size = config.world_size.value_or(1);
   if (!config.rank || size == 1) return connect_threads(size, config.timeout);
-  std::vector<Mesh> meshes;
-  meshes.push_back(connect_process(config, detail::find_venue(config), system_network()));
-  return meshes;
+  std::vector<Connections> ranks;
+  ranks.push_back(connect_process(config, detail::find_venue(config), system_network()));
+  return ranks;
 }
 
 }  // namespace
 
-std::vector<ControlPlane> connect_control(const Config& config) {
+std::vector<HostPlane> connect_host_planes(const Config& config) {
   rlimit descriptors{};
   getrlimit(RLIMIT_NOFILE, &descriptors);
   if (std::cmp_greater(descriptors_needed(config), descriptors.rlim_cur)) {
     throw BackendError(descriptor_shortage(config, descriptors.rlim_cur));
   }
   try {
-    std::vector<ControlPlane> planes;
-    for (Mesh& mesh : connect_meshes(config)) planes.push_back(make_control_plane(std::move(mesh)));
+    std::vector<HostPlane> planes;
+    for (Connections& connections : connect_ranks(config))
+      planes.push_back(make_host_plane(std::move(connections)));
     return planes;
   } catch (const boost::system::system_error& error) {
     throw BackendError(error.code() == asio::error::no_descriptors
                            ? descriptor_shortage(config, descriptors.rlim_cur)
                            : fmt::format("cannot connect the ranks: {}", error.what()));
-  } catch (const std::system_error& error) {
-    throw BackendError(fmt::format("cannot start a rank's background thread: {}", error.what()));
   }
 }
 
 Primitives connect(const Config& config) {
   Primitives ranks;
-  for (ControlPlane& plane : connect_control(config)) ranks.push_back(make_rank(std::move(plane)));
+  for (HostPlane& plane : connect_host_planes(config)) ranks.push_back(make_rank(std::move(plane)));
   return ranks;
 }
 

@@ -15,8 +15,6 @@
 namespace rankwise::tcp {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 /// A waiting caller polls this long after each event before it sleeps. Where ranks outnumber cores,
 /// it gives its core away after each poll in vain.
 constexpr std::chrono::microseconds kSpin{500};
@@ -30,16 +28,17 @@ std::uint64_t window_bytes(std::size_t peers) {
   return std::clamp<std::uint64_t>((16 << 20) / std::max<std::size_t>(peers, 1), 16 << 10, 4 << 20);
 }
 
-class TcpRank final : public CommunicationPrimitive, public Wires {
+class TcpRank final : public CommunicationPrimitive, public Liaison {
  public:
-  TcpRank(Mesh mesh, std::shared_ptr<const detail::Ledger> ledger)
-      : io_(std::move(mesh.io)),
-        control_(std::move(mesh.control)),
-        has_own_core_(mesh.has_own_core) {
+  TcpRank(Connections connections, std::shared_ptr<const detail::Ledger> ledger)
+      : io_(std::move(connections.io)),
+        control_(std::move(connections.control)),
+        has_own_core_(connections.has_own_core) {
     io_->restart();
-    const std::uint64_t window = window_bytes(mesh.data.size());
-    for (auto& [peer, socket] : mesh.data) {
-      connections_.try_emplace(peer, std::move(socket), Link(mesh.rank, peer, window, done_));
+    const std::uint64_t window = window_bytes(connections.data.size());
+    for (auto& [peer, socket] : connections.data) {
+      connections_.try_emplace(peer, std::move(socket),
+                               Link(connections.rank, peer, window, done_));
     }
     control_->answer_surveys_with([this, ledger = std::move(ledger)] {
       Status status{.account = ledger->account(), .gpu_behind = gpu_behind_};
@@ -216,7 +215,7 @@ class TcpRank final : public CommunicationPrimitive, public Wires {
     if (std::exchange(halted_, true)) return;
     for (auto& [peer, connection] : connections_) {
       connection.stop();
-      for (Transfer& transfer : connection.link().drain()) doomed_.push_back(std::move(transfer));
+      for (Posted& transfer : connection.link().drain()) doomed_.push_back(std::move(transfer));
     }
     if (!control_->has_verdict()) control_->report_failure(cause);
   }
@@ -233,11 +232,12 @@ class TcpRank final : public CommunicationPrimitive, public Wires {
   }
 
   /// A callback may add to the list.
-  void complete_all(std::vector<Transfer>& transfers, const std::exception_ptr& error) {
+  void complete_all(std::vector<Posted>& transfers, const std::exception_ptr& error) {
     for (std::size_t i = 0; i < transfers.size(); ++i) {
-      const Transfer transfer = std::move(transfers[i]);
+      const Posted transfer = std::move(transfers[i]);
       --unfinished_;
-      if (const Operation& call = *transfer.call; call.times && call.part_of == nullptr && !error) {
+      if (const Operation& call = *transfer.call;
+          call.times && call.internal.part_of == nullptr && !error) {
         call.times->finished = now();
         call.times->algorithm = "direct";
       }
@@ -255,8 +255,8 @@ class TcpRank final : public CommunicationPrimitive, public Wires {
   std::atomic<bool> failed_ = false;  // Lets failure() read the verdict without the turn.
   std::atomic<bool> gpu_behind_ = false;
   std::size_t unfinished_ = 0;
-  std::vector<Transfer> done_;
-  std::vector<Transfer> doomed_;
+  std::vector<Posted> done_;
+  std::vector<Posted> doomed_;
   std::map<int, Connection> connections_;
   std::vector<Connection*> busy_;  // Some with transfers pending. Asio serves any others.
   // Last, so that its thread ends first.
@@ -265,14 +265,14 @@ class TcpRank final : public CommunicationPrimitive, public Wires {
 
 }  // namespace
 
-ControlPlane make_control_plane(Mesh mesh) {
+HostPlane make_host_plane(Connections connections) {
   auto ledger = std::make_shared<detail::Ledger>();
-  auto transfers = std::make_unique<TcpRank>(std::move(mesh), ledger);
-  Wires* wires = transfers.get();
-  return {detail::with_windows(with_collectives(std::move(transfers))), wires, std::move(ledger)};
+  auto transfers = std::make_unique<TcpRank>(std::move(connections), ledger);
+  Liaison* liaison = transfers.get();
+  return {detail::with_windows(with_collectives(std::move(transfers))), liaison, std::move(ledger)};
 }
 
-std::unique_ptr<CommunicationPrimitive> make_rank(ControlPlane plane) {
+std::unique_ptr<CommunicationPrimitive> make_rank(HostPlane plane) {
   return detail::with_staging(detail::with_ledger(std::move(plane.calls), std::move(plane.ledger)),
                               Device::cpu());
 }

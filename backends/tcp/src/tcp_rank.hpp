@@ -2,14 +2,14 @@
 
 #include <memory>
 
-#include "mesh.hpp"
-#include "rankwise/detail/control_plane.hpp"
+#include "connections.hpp"
+#include "rankwise/detail/host_plane.hpp"
 
 namespace rankwise::tcp {
 
-ControlPlane make_control_plane(Mesh mesh);
+HostPlane make_host_plane(Connections connections);
 
 /// A rank of the "tcp" backend, whose data takes those same connections.
-std::unique_ptr<CommunicationPrimitive> make_rank(ControlPlane plane);
+std::unique_ptr<CommunicationPrimitive> make_rank(HostPlane plane);
 
 }  // namespace rankwise::tcp

@@ -19,6 +19,7 @@ class Batch {
   using Here = std::source_location;
 
  public:
+  /// An empty one.
   explicit Batch(const ProcessGroup& group);
 
   Batch& allreduce(const Tensor& data, ReduceOp op = ReduceOp::Sum,

@@ -12,14 +12,17 @@ namespace rankwise {
 /// the default `std::source_location::current()`, and passes it on.
 class CallSite {
  public:
+  /// No line: an empty file, and 0.
   CallSite() = default;
   CallSite(std::source_location location)
       : file_(location.file_name()), line_(static_cast<int>(location.line())) {}
-  /// A template, so that a list of row counts such as `{0, 2}` is no null pointer and line.
+  /// For callers in other languages. A template, so that a list of row counts such as `{0, 2}` is
+  /// no null pointer and line.
   template <std::convertible_to<std::string> File>
   CallSite(const File& file, int line)
       : owned_(std::make_shared<const std::string>(file)), file_(*owned_), line_(line) {}
 
+  /// As it was given. Errors show it without its folders.
   std::string_view file() const { return file_; }
   int line() const { return line_; }
 

@@ -16,15 +16,17 @@ namespace rankwise {
 struct Cluster {
   /// Whose collectives run on it.
   enum class Algorithms {
-    Nccl,
+    Nccl,   ///< NCCL's rings, trees and reductions in the switch.
     Tcp,    ///< Those of Rankwise's TCP backend.
     Ideal,  ///< The textbook's: a latency for each level of a tree, and bytes at full speed.
   };
+  /// What data crosses between two ranks, or two nodes.
   struct Link {
-    double bandwidth = 50e9;  ///< Bytes a second, each way.
-    std::chrono::nanoseconds latency{};
+    double bandwidth = 50e9;             ///< Bytes a second, each way.
+    std::chrono::nanoseconds latency{};  ///< One way.
     bool operator==(const Link&) const = default;
   };
+  /// Nodes whose traffic to other racks shares some uplinks.
   struct Rack {
     int nodes = 1;
     /// Its NICs' bandwidth over that of its uplinks.
@@ -33,7 +35,7 @@ struct Cluster {
     bool operator==(const Rack&) const = default;
   };
 
-  std::string about;
+  std::string about;  ///< Any text, for people.
   Algorithms algorithms = Algorithms::Ideal;
   std::optional<int> nodes;  ///< Empty: as many as the world needs.
   int ranks_per_node = 1;
@@ -41,12 +43,14 @@ struct Cluster {
   bool switch_reduces = false;       ///< The node's switch can add, as NVLink SHARP does.
   Link nic;                          ///< From a node to the others.
   std::optional<int> nics_per_node;  ///< Empty: one for each rank.
-  std::optional<Rack> rack;
+  std::optional<Rack> rack;          ///< Empty: all nodes are equally near.
   /// The software's constants, which `rankwise calibrate` fits. Those left out have defaults.
   std::map<std::string, double, std::less<>> tuning;
 
+  /// The names of the built-in clusters, such as "h100".
   static std::vector<std::string> presets();
-  /// Each throws a ConfigError that names the key, its value and what fits.
+  /// One of those, or a cluster from JSON. Each throws a ConfigError that names the key, its value
+  /// and what fits.
   static Cluster preset(std::string_view name);
   static Cluster load(const std::filesystem::path& file);
   static Cluster parse(std::string_view json);

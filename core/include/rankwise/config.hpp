@@ -21,32 +21,37 @@ namespace rankwise {
 class CommunicationPrimitive;
 struct Config;
 
+/// One for each rank that this process plays. See primitive.hpp.
 using Primitives = std::vector<std::unique_ptr<CommunicationPrimitive>>;
 
 /// Connects the ranks that this process plays: only `config.rank` if that is set, else all
 /// `config.world_size` of them, in order.
 using Backend = std::function<Primitives(const Config& config)>;
+/// By the name that Config::backend then takes.
 using Backends = std::map<std::string, Backend, std::less<>>;
 
 /// Describes a world. Fields have the names of their JSON keys, and are checked again by run().
 struct Config {
+  /// For the simulator. Other backends ignore it.
   struct Sim {
-    Cluster cluster = Cluster::preset("h100");
-    std::optional<int> ranks_per_node;  ///< Empty: the cluster's.
+    Cluster cluster = Cluster::preset("h100");  ///< Whose timing the clock follows.
+    std::optional<int> ranks_per_node;          ///< Empty: the cluster's.
     /// Each call and each elapse() takes up to this much longer, as a share of its own time, by a
     /// draw from `seed`.
     double jitter = 0;
-    std::vector<Fault> faults;
+    std::vector<Fault> faults;  ///< What goes wrong on purpose.
     /// Ranks that stay in their own code this long, by the wall clock, are named on standard error.
     std::chrono::nanoseconds stuck_after = std::chrono::seconds(10);
     /// From code only. Runs as a crash strikes, while all ranks stand still; it makes no calls.
     std::function<void(int rank)> on_crash;
   };
+  /// Where the processes of "tcp" and "nccl" meet.
   struct Tcp {
     std::string address;  ///< "host:port", where rank 0 listens. Empty: the launcher's.
     /// The network for data between hosts, as "eth0". Empty: the one that leads to rank 0.
     std::string interface;
   };
+  /// For "nccl". Other backends ignore it.
   struct Nccl {
     /// Float sums and products give the simulator's bits, not NCCL's.
     bool exact = false;
@@ -60,8 +65,10 @@ struct Config {
   std::string backend;            ///< Empty: "tcp" under a launcher or with a rank, else "sim".
   std::optional<int> world_size;  ///< Empty: the launcher's, else 1.
   std::optional<int> rank;        ///< Empty: the launcher's, else this process plays all ranks.
+  /// For each wait, and for the start of the world.
   std::chrono::nanoseconds timeout = std::chrono::seconds(600);
-  std::uint64_t seed = 0;
+  std::uint64_t seed = 0;  ///< Of the streams in random.hpp, and of the jitter.
+  /// What ProcessGroup::device() gives: "cpu", "cuda" by the local rank, or "auto": "cuda" on NCCL.
   std::string device = "auto";
   std::vector<Mesh::Axis> mesh;  ///< For Mesh::from_config(). Empty: none.
   /// A NaN or an infinity that goes into a collective is a NumericError.
@@ -78,7 +85,8 @@ struct Config {
   Nccl nccl;
   Backends backends;  ///< Outside backends, by the name that `backend` may then hold.
 
-  /// Each throws a ConfigError that names the key, its value and what fits.
+  /// From JSON as people write it. Paths in it count from the file's folder, or for parse() from
+  /// the working one. Each throws a ConfigError that names the key, its value and what fits.
   static Config load(const std::filesystem::path& file, Backends backends = {});
   static Config parse(std::string_view json, Backends backends = {});
   /// Loads the file that RANKWISE_CONFIG names; without one, gives the defaults.

@@ -18,7 +18,7 @@ struct Fault {
   };
 
   Kind kind = Kind::Crash;
-  int rank = 0;
+  int rank = 0;  ///< Whom it strikes.
   /// It begins as the rank makes this call, counted from 1 over all its groups; or at this virtual
   /// time; or, with neither, at the start.
   std::optional<std::int64_t> at_call;

@@ -18,6 +18,7 @@ namespace rankwise {
 ///     mesh["tp"].allreduce(activations);
 class Mesh {
  public:
+  /// Its name is not empty, not "world", and no other axis's.
   struct Axis {
     std::string name;
     int size = 1;  ///< One axis may have -1, for whatever the others leave.
@@ -42,8 +43,9 @@ class Mesh {
   static Mesh from_config(const ProcessGroup& group,
                           CallSite site = std::source_location::current());
 
-  /// None has -1.
+  /// In order, with the size that a -1 stood for.
   const std::vector<Axis>& axes() const { return axes_; }
+  /// Whether an axis has that name.
   bool has(std::string_view axis) const;
   /// The members that differ from this one only along that axis. The group has the axis's name, and
   /// its rank() is this member's coordinate.

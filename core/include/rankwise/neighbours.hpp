@@ -11,6 +11,7 @@
 
 namespace rankwise {
 
+/// What lies beyond a group's first and last member, in a shift.
 enum class Ends {
   Open,  ///< A member with nobody to receive from gets zeros.
   Wrap,  ///< The first member follows the last.

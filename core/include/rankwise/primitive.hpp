@@ -19,13 +19,21 @@
 
 namespace rankwise {
 
+namespace detail {
+class Rank;
+class Referee;
+}  // namespace detail
+
 /// One or more operations that were submitted together, and the way to report them done.
 class Request {
  public:
+  /// Gets error().
   using Callback = std::function<void(std::exception_ptr)>;
 
+  /// `on_finish` runs within the last complete(), on its thread.
   Request(std::vector<Operation> operations, bool blocking, Callback on_finish = nullptr);
 
+  /// They live as long as the request.
   const std::vector<Operation>& operations() const { return operations_; }
   /// Whether the caller goes straight on to wait.
   bool blocking() const { return blocking_; }
@@ -36,9 +44,9 @@ class Request {
 
   /// An exception has taken the caller away, and the memory that its tensors borrow may be gone.
   /// It is set on the caller's thread, after the world has failed and before the wait.
-  void abandon() { abandoned_ = true; }
   bool abandoned() const { return abandoned_; }
 
+  /// Whether all its operations are complete. From any thread.
   bool finished() const { return finished_; }
   /// Once finished: the first error reported, or null.
   std::exception_ptr error() const { return error_; }
@@ -46,9 +54,16 @@ class Request {
   bool sleep_for(std::chrono::nanoseconds limit) const;
 
  private:
+  friend class CommunicationPrimitive;
+  friend class detail::Rank;
+  friend class detail::Referee;
+
+  void abandon() { abandoned_ = true; }
+
   std::vector<Operation> operations_;
   bool blocking_;
   bool abandoned_ = false;
+  const detail::Referee* referee_ = nullptr;
   Callback on_finish_;
   mutable std::mutex mutex_;
   mutable std::condition_variable on_finished_;
@@ -82,6 +97,7 @@ class CommunicationPrimitive {
   virtual void close() = 0;
 
   /// Returns with the request finished: if need be, by a TimeoutError when now() is `deadline`.
+  /// This one sleeps; and where all ranks are threads of this process, it finds deadlocks.
   virtual void wait(const Request& request, std::chrono::nanoseconds deadline);
 
   /// The rank is about to ask whether the request has finished. From `deadline` on, it will wait.
@@ -94,8 +110,9 @@ class CommunicationPrimitive {
     return false;
   }
 
-  /// A trace also asks this from callbacks.
+  /// The clock of ProcessGroup::now() and of deadlines: the steady one. Callbacks may ask it too.
   virtual std::chrono::nanoseconds now() const;
+  /// ProcessGroup::elapse(), for a backend with a clock of its own.
   virtual void elapse(std::chrono::nanoseconds /*duration*/) {}
 };
 
@@ -103,6 +120,7 @@ class CommunicationPrimitive {
 std::unique_ptr<CommunicationPrimitive> with_collectives(
     std::unique_ptr<CommunicationPrimitive> transfers);
 
+/// No envelope is longer.
 constexpr std::size_t kMaxEnvelopeBytes = 4096;
 
 /// What a backend carries along with a send's data, so that the receiver can check the match.

@@ -6,6 +6,7 @@
 #include <optional>
 #include <source_location>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "rankwise/call_site.hpp"
@@ -19,12 +20,14 @@ class ProcessGroup;
 namespace detail {
 class Member;
 const std::shared_ptr<Member>& member_of(const ProcessGroup& group);
+ProcessGroup group_of(std::shared_ptr<Member> member);
 }  // namespace detail
 
 /// A count of rows (entries along dimension 0) for each member of a group.
 using Rows = std::vector<std::int64_t>;
 
-/// A set of ranks that communicate. Copies name the same group, and rank arguments count within it.
+/// A set of ranks that communicate, from run(), Process or split(). Copies name the same group, and
+/// rank arguments count within it.
 ///
 /// All members make a group's collectives in the same order, and agree on op, root, dtype, shape
 /// and tensor name. Each `iname` starts `name` in the background; until the handle has been
@@ -34,14 +37,14 @@ class ProcessGroup {
   using Here = std::source_location;
 
  public:
-  /// Users get their groups from run(), Process and split().
-  explicit ProcessGroup(std::shared_ptr<detail::Member> member);
-
+  /// This member's, from 0 to size() - 1.
   int rank() const;
+  /// The number of members.
   int size() const;
   /// A member's rank in the world, and back. A rank that is no member has none.
   int global_rank(int group_rank) const;
   std::optional<int> group_rank(int global_rank) const;
+  /// As errors and traces show it. The first group is "world".
   const std::string& name() const;
   /// Where this rank should allocate.
   Device device() const;
@@ -141,6 +144,8 @@ class ProcessGroup {
   void elapse(std::chrono::nanoseconds duration) const;
 
  private:
+  explicit ProcessGroup(std::shared_ptr<detail::Member> member) : member_(std::move(member)) {}
+  friend ProcessGroup detail::group_of(std::shared_ptr<detail::Member> member);
   friend const std::shared_ptr<detail::Member>& detail::member_of(const ProcessGroup& group);
 
   std::shared_ptr<detail::Member> member_;

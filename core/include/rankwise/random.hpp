@@ -16,6 +16,7 @@ class Random {
  public:
   using result_type = std::uint64_t;
 
+  /// With the seed() and position() of another, it goes on as that one would.
   explicit Random(std::uint64_t seed = 0, std::uint64_t position = 0)
       : seed_(seed), position_(position) {}
 
@@ -24,6 +25,7 @@ class Random {
   std::uint64_t position() const { return position_; }
 
   // Unlike the standard's distributions, these give the same numbers with every standard library.
+  /// 64 random bits.
   std::uint64_t operator()();
   /// In [0, 1).
   double uniform();
@@ -36,6 +38,7 @@ class Random {
   [[nodiscard]] Random keyed(std::string_view name) const;
   [[nodiscard]] Random keyed(std::int64_t index) const;
 
+  /// The range of operator(), for <random>.
   static constexpr result_type min() { return 0; }
   static constexpr result_type max() { return std::numeric_limits<result_type>::max(); }
   bool operator==(const Random&) const = default;

@@ -15,6 +15,7 @@ namespace detail {
 class Allocation;
 }
 
+/// For a new SymmetricMemory.
 struct SymmetricOptions {
   std::optional<Device> device;  ///< Empty: the group's.
   int signal_slots = 8;          ///< For each peer, from 1 to 4096.
@@ -43,9 +44,11 @@ class SymmetricMemory {
   /// Collective: new memory with each member's elements, and with no signals.
   [[nodiscard]] SymmetricMemory clone(CallSite site = Here::current()) const;
 
+  /// The one that it was made on.
   const ProcessGroup& group() const;
   /// This member's copy.
   const Tensor& tensor() const;
+  /// As in its options.
   int signal_slots() const;
 
   /// Writes all of `source` into the peer's copy, from the element with the flat index `offset`. It

@@ -24,7 +24,9 @@ void print_lines(std::string_view text);
 
 namespace this_rank {
 
+/// From 0 to size() - 1.
 int rank();
+/// The number of ranks in the world.
 int size();
 /// Among the ranks of its host; on the simulator, of its simulated node.
 int local_rank();

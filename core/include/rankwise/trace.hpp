@@ -21,7 +21,7 @@ struct TraceEvent {
     Call,     ///< From its making to its end, whether or not the rank waited for it.
     Wait,     ///< The rank was blocked on a call.
     Compute,  ///< An elapse(), on the simulator.
-    Span,
+    Span,     ///< The life of a Span.
     /// A training step's reductions, from the start of the first to the end of the last.
     GradientSync,
   };
@@ -39,15 +39,15 @@ struct TraceEvent {
   /// The first part of the duration, before its data moved: for its partners, or for earlier calls.
   std::chrono::nanoseconds waiting{};
   std::uint64_t number = 0;  ///< As in errors.
-  std::string group;
+  std::string group;         ///< Its name.
   int group_size = 0;
   std::optional<int> peer;  ///< Of a transfer.
   std::string tensor;       ///< Its name.
   std::int64_t bytes = 0;   ///< Of this rank's larger tensor.
   std::string algorithm;    ///< Empty if the backend does not say.
-  std::string file;
+  std::string file;         ///< Of the call site, without its folders.
   int line = 0;
-  bool failed = false;
+  bool failed = false;  ///< It ended with the world's error.
 };
 
 /// Names the time for which it lives: `const Span span(world, "forward");`. Like a call, it is the

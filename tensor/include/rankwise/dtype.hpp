@@ -10,6 +10,7 @@
 
 namespace rankwise {
 
+/// The type of a tensor's elements. Float16 and BFloat16 are those of half.hpp.
 enum class DType {
   Bool,
   Int8,
@@ -25,6 +26,7 @@ enum class DType {
   Float64
 };
 
+/// How a reduction joins the members' elements. And and Or are for Bool: see supports().
 enum class ReduceOp { Sum, Avg, Product, Max, Min, And, Or, BitAnd, BitOr, BitXor };
 
 /// The bytes of one element.

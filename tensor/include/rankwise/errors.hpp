@@ -7,8 +7,8 @@
 
 namespace rankwise {
 
-/// The base of all that Rankwise throws. A UsageError leaves the group usable; any other error of
-/// a call ends the world.
+/// The base of all that Rankwise throws. An error of a call ends the world, unless it is a
+/// UsageError or the function's comment says that the group stays usable.
 class Error : public std::runtime_error {
  public:
   explicit Error(const std::string& message, std::vector<int> ranks = {})

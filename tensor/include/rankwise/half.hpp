@@ -3,7 +3,8 @@
 #include <bit>
 #include <cstdint>
 
-// Marks element code: one definition, inlined into the CPU's vector loops and into CUDA kernels.
+// No part of the interface. It marks element code: one definition, inlined into the CPU's vector
+// loops and into CUDA kernels.
 #ifdef __CUDACC__
 #define RANKWISE_ELEMENT __host__ __device__ __forceinline__
 #else
@@ -12,8 +13,9 @@
 
 namespace rankwise {
 
-// Both types round to nearest even and turn every NaN into the positive quiet one. Rounding is done
-// on integers, so the thread's floating-point mode has no say.
+// Both types are made from a float and convert back to one; `bits` is what memory holds. They round
+// to nearest even and turn every NaN into the positive quiet one. Rounding is done on integers, so
+// the thread's floating-point mode has no say.
 
 /// IEEE 754 binary16, the element type of DType::Float16.
 struct Float16 {

@@ -14,6 +14,7 @@ namespace rankwise {
 /// A tensor's extents, outermost first: `{2, 3}`. `{}` is a scalar.
 class Shape {
  public:
+  /// More are a UsageError.
   static constexpr std::size_t kMaxDimensions = 64;
 
   Shape() = default;
@@ -23,9 +24,11 @@ class Shape {
   }
   Shape(const std::vector<std::int64_t>& extents);
 
+  /// The number of dimensions.
   std::size_t size() const { return many_.empty() ? few_size_ : many_.size(); }
   /// Throws a UsageError past the last dimension.
   std::int64_t operator[](std::size_t dimension) const;
+  /// The extents, for a range-based for.
   const std::int64_t* begin() const { return many_.empty() ? few_.data() : many_.data(); }
   const std::int64_t* end() const { return begin() + size(); }
 

@@ -29,6 +29,7 @@ class Stream {
   /// That of this thread's innermost StreamScope for the device, else the device's default stream.
   static Stream current(Device device);
 
+  /// Its cudaStream_t. Null for the host's, and for a default stream.
   CUstream_st* native() const { return native_.get(); }
   Device device() const { return device_; }
 
@@ -47,17 +48,20 @@ class Event {
  public:
   /// The host's, which is always done.
   Event() = default;
+  /// A new one for that device, with nothing recorded.
   static Event create(Device device);
   /// Borrows one of that GPU.
   static Event wrap(CUevent_st* event, Device device);
 
+  /// Its cudaEvent_t. Null for the host's.
   CUevent_st* native() const { return native_.get(); }
   Device device() const { return device_; }
 
   /// From now on it stands for the work so far of this stream, which is on the event's device.
   void record(const Stream& stream) const;
-  /// True too if nothing was recorded.
+  /// Whether that work has ended. True too if nothing was recorded.
   bool done() const;
+  /// Blocks until done().
   void synchronize() const;
 
  private:

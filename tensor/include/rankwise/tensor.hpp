@@ -22,9 +22,11 @@ struct Device {
   enum class Kind { Cpu, Cuda, Meta };
 
   Kind kind = Kind::Cpu;
-  int index = 0;
+  int index = 0;  ///< Of a GPU, as CUDA counts them in this process.
 
+  /// The host's memory.
   static Device cpu() { return {Kind::Cpu, 0}; }
+  /// That GPU's.
   static Device cuda(int index) { return {Kind::Cuda, index}; }
   /// A shape without data, for timing runs on the simulator.
   static Device meta() { return {Kind::Meta, 0}; }
@@ -43,6 +45,7 @@ std::ostream& operator<<(std::ostream& stream, Device device);
 /// follows the work on the current streams of both, and is done on return. So are zeros.
 class Tensor {
  public:
+  /// The longest name that named() takes.
   static constexpr std::size_t kMaxNameBytes = 1024;
 
   /// No elements: float32[0].
@@ -51,6 +54,7 @@ class Tensor {
   /// New storage, aligned to 64 bytes.
   static Tensor zeros(Shape shape, DType dtype = DType::Float32, Device device = Device::cpu());
 
+  /// On the host, with the dtype of `value` in every element.
   template <class T>
   static Tensor full(Shape shape, T value) {
     Tensor tensor = zeros(std::move(shape), dtype_of<T>());
@@ -74,7 +78,6 @@ class Tensor {
     tensor.read_only_ = std::is_const_v<T>;
     return tensor;
   }
-
   template <class T, std::size_t N, std::enable_if_t<N != std::dynamic_extent, int> = 0>
   static Tensor wrap(std::span<T, N> memory) {
     return wrap(std::span<T>(memory));
@@ -84,6 +87,7 @@ class Tensor {
   static Tensor wrap(void* memory, Shape shape, DType dtype, Device device,
                      std::shared_ptr<void> owner = nullptr);
 
+  /// The first element, on device(). Null for a meta tensor.
   void* data() const { return data_; }
 
   /// The elements of a host tensor. `T` matches the dtype, and is const for a read-only tensor.
@@ -102,11 +106,15 @@ class Tensor {
   }
 
   const Shape& shape() const { return shape_; }
+  /// The number of elements: 1 for a scalar.
   std::int64_t numel() const { return numel_; }
+  /// Of all elements; for a meta tensor, what they would take.
   std::size_t bytes() const { return static_cast<std::size_t>(numel_) * size_of(dtype_); }
   DType dtype() const { return dtype_; }
   Device device() const { return device_; }
+  /// Whether it wraps const memory, which no call may write.
   bool read_only() const { return read_only_; }
+  /// What named() gave it, or nothing.
   const std::string& name() const { return name_; }
 
   /// A view with as many elements in another shape.
@@ -123,6 +131,7 @@ class Tensor {
   Tensor to(DType dtype) const;
   /// Shares storage when the device stays.
   Tensor to(Device device) const;
+  /// A copy in new, writable storage on the same device.
   Tensor clone() const;
   /// Overwrites the elements from a tensor of the same shape and dtype, which may overlap this one.
   void copy_from(const Tensor& source) const;

@@ -1,5 +1,7 @@
 #pragma once
 
+// All of training: the kinds of parallelism, the sampler, optimizers and checkpoints.
+
 #include "rankwise/train/checkpoints.hpp"            // IWYU pragma: export
 #include "rankwise/train/context_parallel.hpp"       // IWYU pragma: export
 #include "rankwise/train/data_parallel.hpp"          // IWYU pragma: export

@@ -8,6 +8,7 @@
 #include "../claims.hpp"
 #include "../together.hpp"
 #include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "reader.hpp"
 #include "shelf.hpp"
 #include "writer.hpp"
@@ -27,7 +28,7 @@ std::string from_first(const HelperCall& call, const std::function<std::string()
 }
 
 void require_data(const HelperCall& call, const State& state, bool writable) {
-  for (const auto& [name, entry] : state.entries()) {
+  for (const auto& [name, entry] : detail::entries_of(state)) {
     if (entry.tensor.device() == Device::meta())
       call.refuse(fmt::format("{} is a meta tensor, which has no data", detail::quote(name)));
     if (writable && entry.tensor.read_only())
@@ -36,21 +37,22 @@ void require_data(const HelperCall& call, const State& state, bool writable) {
 }
 
 /// Collective: the entries that this member is to write.
-std::map<std::string, const State::Entry*> share_out(const HelperCall& call, const State& state,
-                                                     bool compare_replicas) {
+std::map<std::string, const detail::StateEntry*> share_out(const HelperCall& call,
+                                                           const State& state,
+                                                           bool compare_replicas) {
   std::vector<Claim> claims;
   together(call, [&] {
     require_data(call, state, false);
-    for (const auto& [name, entry] : state.entries()) {
+    for (const auto& [name, entry] : detail::entries_of(state)) {
       if (entry.before_save) entry.before_save();
       claims.push_back({name, entry.tensor.dtype(), piece_of(entry.tensor, entry.part),
                         compare_replicas ? detail::fingerprint(entry.tensor) : 0});
     }
   });
   const std::vector<bool> picked = settle(call, claims);
-  std::map<std::string, const State::Entry*> own;
+  std::map<std::string, const detail::StateEntry*> own;
   for (std::size_t i = 0; i < claims.size(); ++i) {
-    if (picked[i]) own.emplace(claims[i].name, &state.entries().at(claims[i].name));
+    if (picked[i]) own.emplace(claims[i].name, &detail::entries_of(state).at(claims[i].name));
   }
   return own;
 }
@@ -134,6 +136,7 @@ std::int64_t Checkpoints::load(const fs::path& checkpoint, const State& state, C
   });
   detail::require_same_text(call, reader->manifest().sha256, "the manifest's checksum",
                             "all members must load the same checkpoint");
+  together(call, [&] { reader->require_fit(state); });
   together(call, [&] { reader->fill(state); });
   std::error_code ignored;
   if (fs::equivalent(checkpoint / "..", folder_, ignored)) {

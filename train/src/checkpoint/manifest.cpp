@@ -5,7 +5,7 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "rankwise/train/checkpoints.hpp"
 
 namespace rankwise::train {

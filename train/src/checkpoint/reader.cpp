@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 
 namespace rankwise::train {
 
@@ -58,7 +59,7 @@ void Reader::read(const std::string& name, const Piece& wanted, const Tensor& ou
   }
 }
 
-void Reader::require_fit(const std::string& name, const State::Entry& entry) const {
+void Reader::require_fit(const std::string& name, const detail::StateEntry& entry) const {
   const Shape whole = piece_of(entry.tensor, entry.part).part.whole;
   const auto found = manifest_.tensors.find(name);
   if (found == manifest_.tensors.end()) {
@@ -74,9 +75,12 @@ void Reader::require_fit(const std::string& name, const State::Entry& entry) con
                                to_string(stored.shape), to_string(dtype), to_string(whole)));
 }
 
+void Reader::require_fit(const State& state) const {
+  for (const auto& [name, entry] : detail::entries_of(state)) require_fit(name, entry);
+}
+
 void Reader::fill(const State& state) {
-  for (const auto& [name, entry] : state.entries()) require_fit(name, entry);
-  for (const auto& [name, entry] : state.entries()) {
+  for (const auto& [name, entry] : detail::entries_of(state)) {
     const auto found = manifest_.tensors.find(name);
     if (found == manifest_.tensors.end()) {
       if (entry.if_missing) entry.if_missing(manifest_.step);

@@ -5,7 +5,7 @@
 
 namespace rankwise::train {
 
-Manifest write_entries(const std::map<std::string, const State::Entry*>& entries, int member,
+Manifest write_entries(const std::map<std::string, const detail::StateEntry*>& entries, int member,
                        std::int64_t step, const fs::path& checkpoint) {
   Manifest manifest{step};
   if (entries.empty()) return manifest;
@@ -23,7 +23,7 @@ Manifest write_entries(const std::map<std::string, const State::Entry*>& entries
   const std::string header = write_header(file, listings, step);
 
   for (const Listing& listing : listings) {
-    const State::Entry& entry = *entries.at(listing.name);
+    const detail::StateEntry& entry = *entries.at(listing.name);
     const Tensor elements = detail::flat(entry.tensor);
     StoredPiece stored{piece_of(entry.tensor, entry.part), member, file.size()};
     const auto per_chunk = static_cast<std::int64_t>(kChunkBytes / size_of(listing.dtype));

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "rankwise/config.hpp"
 
@@ -13,10 +14,18 @@ constexpr int kMaxWorldSize = 1 << 20;
 constexpr std::string_view kDefaultCluster = "h100";
 constexpr std::int64_t kLeastTraceBytes = 4096;  ///< For each rank.
 
+/// What the keys `backend` and `device` take.
+std::vector<std::string> backend_names(const Backends& outside);
+std::vector<std::string> device_names();
+
 /// Throws a ConfigError for the first field that is out of range.
 void validate(const Config& config);
 /// `prefix` is the path of keys that leads to it.
 void validate(const Cluster& cluster, const std::string& prefix);
+
+inline int ranks_per_node(const Config::Sim& sim) {
+  return sim.ranks_per_node.value_or(sim.cluster.ranks_per_node);
+}
 
 /// Like Config::to_json, on one line and without the defaults.
 std::string brief_json(const Config& config);

@@ -48,8 +48,9 @@ struct HelperCall {
   /// Without a root, all members get them. Else the others get none.
   std::vector<std::string> gather(std::string_view bytes, std::optional<int> root) const;
 
-  /// Before all members throw: the first to do so may end the world, but not before all know why.
-  void wait_for_all_to_know() const;
+  /// The root's error, for all members to throw. The first to do so may end the world, but not
+  /// before all know why.
+  Error share_error(const Error& own, int root) const;
   /// All members throw the error that the first one makes, and the group stays usable.
   [[noreturn]] void throw_together(const std::function<MismatchError()>& make) const;
 

@@ -5,7 +5,7 @@
 namespace rankwise::detail {
 
 /// The same group, for small host tensors that are no part of the GPUs' work: counts, hashes and
-/// texts. Its calls have Operation::host_only, and all their partners must make them through it
+/// texts. Its calls are marked host_only, and all their partners must make them through it
 /// too.
 ProcessGroup host_only(const ProcessGroup& group);
 

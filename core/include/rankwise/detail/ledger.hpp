@@ -8,16 +8,11 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <tuple>
 #include <utility>
 
 #include "rankwise/detail/stalls.hpp"
 
 namespace rankwise::detail {
-
-/// Calls that are numbered together: the transfers of a (channel, sender, receiver), or the
-/// collectives of (a group's id, -1, -1).
-using Series = std::tuple<std::uint64_t, int, int>;
 
 /// What one rank says of itself at one moment.
 struct Account {

@@ -36,6 +36,8 @@ struct Signature {
   bool is_transfer() const { return rankwise::is_transfer(kind); }
 };
 
+/// One of SymmetricMemory's four calls.
+constexpr bool is_one_sided(CallKind kind) { return kind > CallKind::Allocate; }
 /// Of a transfer: whether its data, or its signal, leaves the caller.
 constexpr bool is_outgoing(CallKind kind) {
   return kind == CallKind::Send || kind == CallKind::Put || kind == CallKind::Signal;

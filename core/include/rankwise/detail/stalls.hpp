@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "rankwise/detail/signature.hpp"
+#include "rankwise/detail/channels.hpp"
 #include "rankwise/errors.hpp"
 #include "rankwise/primitive.hpp"
 
@@ -36,6 +36,10 @@ struct OpenCall {
 };
 
 OpenCall open_call(const Operation& call, bool awaited);
+
+inline Series series_of(const OpenCall& open) {
+  return series_of(open.call.kind, open.channel, open.call.rank, open.call.peer);
+}
 
 struct RankReport {
   /// The collectives among them stand in the order in which the rank made them.

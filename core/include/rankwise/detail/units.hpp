@@ -11,7 +11,7 @@ namespace rankwise::detail {
 /// A whole number in decimal digits, with nothing around it.
 std::optional<std::int64_t> parse_integer(std::string_view text);
 
-/// "500ms" or "1.5 min", in seconds. The units are ns, us, ms, s, min and h.
+/// "500ms" or "1.5 min", in seconds. The units are ns, us, ms, s, min and h, also spelt out.
 std::optional<double> parse_seconds(std::string_view text);
 
 /// "400Gb/s" or "25 GB/s", in bytes a second. The prefixes are k, M, G and T.

@@ -23,7 +23,7 @@ struct Copy {
   /// Flat. Throws a UsageError past the end.
   Tensor part(std::int64_t offset, std::int64_t count) const;
   /// The elements that a put or a get reaches.
-  Tensor part(const Operation& call) const { return part(call.offset, call.in.numel()); }
+  Tensor part(const Operation& call) const { return part(call.internal.offset, call.in.numel()); }
 
   // On a GPU, these two follow the current stream's work.
   std::uint64_t signals(int sender, int slot) const;

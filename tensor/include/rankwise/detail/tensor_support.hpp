@@ -31,6 +31,11 @@ Tensor flat(const Tensor& tensor);
 /// The tensor itself, unless it is on a GPU: then a copy, made after the current stream's work.
 Tensor on_host(const Tensor& tensor);
 
+/// New storage of its shape and dtype, on its device, without its name.
+inline Tensor zeros_like(const Tensor& like) {
+  return Tensor::zeros(like.shape(), like.dtype(), like.device());
+}
+
 /// Sets all bytes to zero.
 void clear(const Tensor& tensor);
 
@@ -43,11 +48,6 @@ std::uint64_t fingerprint(const Tensor& tensor);
 std::optional<std::int64_t> first_non_finite(const Tensor& tensor);
 /// With as many digits as tell it from any other value.
 std::string element_text(const Tensor& tensor, std::int64_t index);
-
-/// Users' text in double quotes, with control characters escaped.
-std::string quote(std::string_view text);
-/// Cuts long text between two characters, so that one huge value cannot bury a message.
-std::string shorten(std::string text, std::size_t limit);
 
 enum class InstructionSet { Baseline, Avx2, Avx512 };
 

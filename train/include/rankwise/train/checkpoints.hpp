@@ -17,6 +17,7 @@ struct CheckpointError : Error {
   using Error::Error;
 };
 
+/// For Checkpoints. All members give the same.
 struct CheckpointOptions {
   /// Once a new one is safe, all but this many are removed. 0 keeps all.
   int keep = 2;
@@ -30,6 +31,7 @@ class Checkpoints {
   using Here = std::source_location;
 
  public:
+  /// It touches no file: the first save makes the folder.
   Checkpoints(ProcessGroup group, std::filesystem::path folder, CheckpointOptions options = {});
 
   /// Collective: stores the members' states, which together hold each tensor whole. Returns the
@@ -40,11 +42,12 @@ class Checkpoints {
   /// Collective: fills the state from the last one saved, and returns its step, if there is one.
   std::optional<std::int64_t> load_latest(const State& state, CallSite site = Here::current());
   /// Collective: the same from any checkpoint. It may hold more than the state, and floats of
-  /// another dtype. After an error, the state may be partly filled.
+  /// another dtype. If it does not fit one member, no state changes; a damaged one may leave it
+  /// partly filled.
   std::int64_t load(const std::filesystem::path& checkpoint, const State& state,
                     CallSite site = Here::current());
 
-  /// The oldest first.
+  /// The folders of the finished checkpoints, the oldest first.
   std::vector<std::filesystem::path> list() const;
 
  private:
@@ -55,8 +58,9 @@ class Checkpoints {
   std::filesystem::path just_loaded_;  // The next save prunes the later ones before it.
 };
 
+/// For export_checkpoint().
 struct ExportOptions {
-  bool weights_only = false;
+  bool weights_only = false;  ///< Leave out all but the parameters.
 };
 
 /// Joins a checkpoint, or the latest in a folder of them, into one safetensors file. It needs no

@@ -12,9 +12,11 @@
 
 #include "rankwise/process_group.hpp"
 
-namespace rankwise::train {
-
+namespace rankwise::detail {
 class Pool;
+}
+
+namespace rankwise::train {
 
 /// For a causal convolution, whose output at a token depends on the `width` tokens that end there.
 /// Members hold consecutive runs of any lengths. A padded tensor has width - 1 rows, the halo,
@@ -23,10 +25,8 @@ class Halo {
   using Here = std::source_location;
 
  public:
+  /// The width is at least 1.
   Halo(ProcessGroup group, std::int64_t width);
-  Halo(Halo&&) noexcept;
-  Halo& operator=(Halo&&) noexcept;
-  ~Halo();
 
   /// Collective: fills the halo with the tokens before this member's, and zeros before the first.
   void forward(const Tensor& padded, CallSite site = Here::current()) const;
@@ -38,7 +38,7 @@ class Halo {
  private:
   ProcessGroup group_;
   std::int64_t rows_ = 0;
-  std::unique_ptr<Pool> pool_;
+  std::shared_ptr<detail::Pool> pool_;
 };
 
 /// Shows each member the blocks of all, such as attention's keys and values: its own first, then
@@ -55,11 +55,8 @@ class Ring {
 
   /// `tokens` has each member's count. Left empty, all have as many.
   explicit Ring(ProcessGroup group, Rows tokens = {});
-  Ring(Ring&&) noexcept;
-  Ring& operator=(Ring&&) noexcept;
-  ~Ring();
 
-  /// Collective.
+  /// Collective: calls `visit` once for each member. The blocks have a row for each token.
   void forward(const Tensors& blocks, const Forward& visit, CallSite site = Here::current());
   /// Collective: `gradients` become the sums of all members' terms for this member's blocks. They
   /// have a row for each token, and may be fewer than the blocks, or of a wider dtype.
@@ -72,7 +69,7 @@ class Ring {
  private:
   ProcessGroup group_;
   Rows tokens_;
-  std::unique_ptr<Pool> pool_;
+  std::shared_ptr<detail::Pool> pool_;
 };
 
 }  // namespace rankwise::train

@@ -8,6 +8,7 @@
 
 namespace rankwise::train {
 
+/// All members give the same.
 struct DataParallelOptions {
   /// In each step, over all members together. 0 means one for each member, or each context.
   int micro_batches = 0;

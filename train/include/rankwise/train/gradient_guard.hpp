@@ -11,6 +11,7 @@
 
 namespace rankwise::train {
 
+/// For a GradientGuard. All members give the same.
 struct GuardOptions {
   /// Gradients of a larger norm are scaled down to this one.
   double max_norm = std::numeric_limits<double>::infinity();
@@ -30,6 +31,8 @@ class GradientGuard {
   /// whose values differ are a MismatchError.
   GradientGuard(ProcessGroup group, const Parameters& parameters, GuardOptions options = {},
                 CallSite site = Here::current());
+  GradientGuard(GradientGuard&&) = default;
+  GradientGuard& operator=(GradientGuard&&) = default;
 
   /// Collective: takes the loss scale out of the gradients, and clips them. False on all members if
   /// any gradient is infinite or NaN.
@@ -39,6 +42,7 @@ class GradientGuard {
   double norm() const { return norm_; }
   /// Multiply the loss's gradient by it. Without the option it is 1.
   double loss_scale() const;
+  /// The loss scale and its count of good steps; without that option, nothing.
   State state() const;
 
  private:

@@ -2,7 +2,7 @@
 
 // Both follow PyTorch's definitions, take float32 and float64 parameters, and skip frozen and
 // unused ones. Each element is stepped on its own, so the bits do not depend on how the parameters
-// are laid out. Their state() has what they remember, without the options and the learning rate.
+// are laid out. They keep views of the parameters.
 
 #include <vector>
 
@@ -10,6 +10,7 @@
 
 namespace rankwise::train {
 
+/// None is below 0, and the momentum is below 1.
 struct SgdOptions {
   double learning_rate = 0.01;
   double momentum = 0;
@@ -20,9 +21,14 @@ struct SgdOptions {
 class Sgd {
  public:
   explicit Sgd(const Parameters& parameters, SgdOptions options = {});
+  Sgd(Sgd&&) = default;
+  Sgd& operator=(Sgd&&) = default;
 
+  /// For the next steps, at least 0.
   void set_learning_rate(double rate);
+  /// Moves the values by their gradients. It makes no call on any group.
   void step();
+  /// What it remembers, without the options and the learning rate.
   State state() const;
 
  private:
@@ -31,6 +37,7 @@ class Sgd {
   std::vector<Tensor> velocities_;
 };
 
+/// None is below 0, and the betas are below 1.
 struct AdamWOptions {
   double learning_rate = 1e-3;
   double beta1 = 0.9;
@@ -43,9 +50,14 @@ struct AdamWOptions {
 class AdamW {
  public:
   explicit AdamW(const Parameters& parameters, AdamWOptions options = {});
+  AdamW(AdamW&&) = default;
+  AdamW& operator=(AdamW&&) = default;
 
+  /// For the next steps, at least 0.
   void set_learning_rate(double rate);
+  /// Moves the values by their gradients. It makes no call on any group.
   void step();
+  /// What it remembers, without the options and the learning rate.
   State state() const;
 
  private:

@@ -13,9 +13,9 @@ namespace rankwise::train {
 /// Where a rank's tensor lies in a larger one. Tensor parallelism cuts a block from the whole, and
 /// sharding a run from the block's elements.
 struct Part {
-  Shape whole;
-  Shape corner;  ///< The index in the whole of the block's first element.
-  Shape block;
+  Shape whole;             ///< Of the larger tensor.
+  Shape corner;            ///< The index in the whole of the block's first element.
+  Shape block;             ///< Its extents, in as many dimensions.
   std::int64_t first = 0;  ///< The tensor holds the block's elements from this one on, row by row.
 
   bool operator==(const Part&) const = default;

@@ -10,14 +10,16 @@
 #include "rankwise/train/replicas.hpp"
 #include "rankwise/train/schedule.hpp"
 
-namespace rankwise::train {
-
+namespace rankwise::detail {
 class Pool;
+}
+
+namespace rankwise::train {
 
 /// One micro-batch at one stage. The tensors are the pipeline's, and stay from its forward pass to
 /// the end of its backward pass. Those that a callback fills start as zeros.
 struct MicroBatch {
-  int index = 0;
+  int index = 0;           ///< Its number in the step.
   Tensor input;            ///< The previous stage's output. The first stage fills its own.
   Tensor output;           ///< `forward` fills it.
   Tensor output_gradient;  ///< The next stage's input_gradient. On the last, `loss` fills it.
@@ -29,9 +31,10 @@ struct Stage {
   /// By micro-batch. The first stage needs no input_shape, and the last no output_shape.
   std::function<Shape(int)> input_shape;
   std::function<Shape(int)> output_shape;
-  DType dtype = DType::Float32;
+  DType dtype = DType::Float32;  ///< Of the tensors in a MicroBatch.
   std::optional<Device> device;  ///< Left empty, the group's.
 
+  /// Fills `output` from `input`.
   std::function<void(const MicroBatch&)> forward;
   /// On the last stage, after `forward`. Returns the number of samples, over which the loss is a
   /// sum.
@@ -48,9 +51,6 @@ class Pipeline {
  public:
   /// Collective: all members give the same schedule.
   Pipeline(ProcessGroup group, const Schedule& schedule, CallSite site = Here::current());
-  Pipeline(Pipeline&&) noexcept;
-  Pipeline& operator=(Pipeline&&) noexcept;
-  ~Pipeline();
 
   /// Collective, also over the replicas of this stage: Replicas::compute_gradients(), with the
   /// stage's `backward` as its callback. The micro-batches have the replicas' numbers.
@@ -67,7 +67,7 @@ class Pipeline {
  private:
   ProcessGroup group_;
   std::vector<Action> actions_;
-  std::unique_ptr<Pool> pool_;
+  std::shared_ptr<detail::Pool> pool_;
 };
 
 }  // namespace rankwise::train

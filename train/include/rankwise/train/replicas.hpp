@@ -9,9 +9,11 @@
 #include "rankwise/process_group.hpp"
 #include "rankwise/train/state.hpp"
 
-namespace rankwise::train {
-
+namespace rankwise::detail {
 class GradientSync;
+}
+
+namespace rankwise::train {
 
 /// What DataParallel and ShardedDataParallel have in common: each member computes some of a step's
 /// micro-batches, and all end with the mean gradient over every sample.
@@ -21,8 +23,6 @@ class Replicas {
   /// in them the sum over its samples, and returns how many samples those were.
   using Backward = std::function<std::int64_t(int micro_batch)>;
 
-  Replicas(Replicas&&) noexcept;
-  Replicas& operator=(Replicas&&) noexcept;
   virtual ~Replicas();
 
   /// Collective: runs this member's micro-batches, and leaves the mean in parameters(). Returns the
@@ -42,13 +42,18 @@ class Replicas {
   int rounds() const;
 
  protected:
-  explicit Replicas(std::unique_ptr<GradientSync> sync);
-  GradientSync& sync() const { return *sync_; }
+  Replicas(Replicas&&) noexcept;
+  Replicas& operator=(Replicas&&) noexcept;
 
  private:
+  friend class DataParallel;
   friend class Pipeline;
+  friend class ShardedDataParallel;
 
-  std::unique_ptr<GradientSync> sync_;
+  explicit Replicas(std::unique_ptr<detail::GradientSync> sync);
+  detail::GradientSync& sync() const { return *sync_; }
+
+  std::unique_ptr<detail::GradientSync> sync_;
 };
 
 }  // namespace rankwise::train

@@ -7,11 +7,12 @@
 
 namespace rankwise::train {
 
+/// Give all ranks the same.
 struct SamplerOptions {
   std::int64_t samples = 0;     ///< In the data set.
   std::int64_t batch_size = 0;  ///< In each step, over all ranks together.
-  std::uint64_t seed = 0;
-  bool shuffle = true;
+  std::uint64_t seed = 0;       ///< Of the order.
+  bool shuffle = true;          ///< With false, each epoch counts up from 0.
 };
 
 /// Deals out a data set's indices. Each epoch has its own order and holds every sample exactly
@@ -19,8 +20,10 @@ struct SamplerOptions {
 /// order is computed, not stored, and depends only on the options and the epoch.
 class Sampler {
  public:
+  /// Both sizes are above 0.
   explicit Sampler(SamplerOptions options);
 
+  /// With a last, short batch.
   std::int64_t steps_per_epoch() const;
 
   /// Part `part` of `parts` near-equal ones (ranks, or micro-batches) of a step's global batch.
@@ -30,7 +33,9 @@ class Sampler {
   /// The same for the batch at the sampler's place, which starts at the first and moves by
   /// advance().
   std::vector<std::int64_t> current(int part = 0, int parts = 1) const;
+  /// Moves its place to the next batch, which after the last is the next epoch's first.
   void advance();
+  /// Of its place, from 0.
   std::int64_t epoch() const { return epoch_; }
   /// Its place, which counts in samples: the batch size may change at a load, and no other option.
   State state();

@@ -4,6 +4,7 @@
 
 namespace rankwise::train {
 
+/// One pass of one micro-batch, which counts from 0 within the pipeline's step.
 struct Action {
   enum class Pass { Forward, Backward };
 
@@ -21,7 +22,7 @@ using Schedule = std::vector<std::vector<Action>>;
 Schedule gpipe(int stages, int micro_batches);
 /// In turn, once the pipeline is full. It is as fast, and stage s holds at most stages - s.
 Schedule one_f_one_b(int stages, int micro_batches);
-/// For evaluation.
+/// No backward passes, for evaluation.
 Schedule forward_only(int stages, int micro_batches);
 
 }  // namespace rankwise::train

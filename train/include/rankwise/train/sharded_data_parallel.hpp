@@ -16,8 +16,8 @@ struct Declaration {
   std::string name;
   Shape shape;
   DType dtype = DType::Float32;  ///< In which the model computes.
-  bool frozen = false;
-  std::optional<Part> part;  ///< Its block, under tensor parallelism.
+  bool frozen = false;           ///< It has no gradient, and is never stepped.
+  std::optional<Part> part;      ///< Its block, under tensor parallelism.
 };
 
 /// Parameters that are gathered together, such as a layer's.
@@ -35,6 +35,7 @@ enum class Sharding {
   Weights = 3,    ///< ZeRO 3
 };
 
+/// All members give the same, but for the index of a GPU.
 struct ShardingOptions {
   Sharding sharding = Sharding::Weights;
   /// So many consecutive members, such as a node's, share one replica. 0 means all.

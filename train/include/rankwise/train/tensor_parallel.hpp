@@ -8,10 +8,13 @@
 #include "rankwise/process_group.hpp"
 #include "rankwise/train/parameter.hpp"
 
+namespace rankwise::detail {
+class Pool;
+}
+
 namespace rankwise::train {
 
-class Pool;
-
+/// All members give the same.
 struct TensorParallelOptions {
   /// Outside the split layers, a member holds only its share of the activations' rows (sequence
   /// parallelism). Else it holds them all.
@@ -29,9 +32,6 @@ class TensorParallel {
 
  public:
   explicit TensorParallel(ProcessGroup group, TensorParallelOptions options = {});
-  TensorParallel(TensorParallel&&) noexcept;
-  TensorParallel& operator=(TensorParallel&&) noexcept;
-  ~TensorParallel();
 
   /// This member's block of a tensor that is split along that dimension. `granule` indices, such
   /// as one attention head's, stay together.
@@ -63,7 +63,7 @@ class TensorParallel {
  private:
   ProcessGroup group_;
   TensorParallelOptions options_;
-  std::unique_ptr<Pool> pool_;
+  std::shared_ptr<detail::Pool> pool_;
 };
 
 }  // namespace rankwise::train

@@ -1,4 +1,4 @@
-#include "launcher.hpp"
+#include "launch_thread.hpp"
 
 #include <algorithm>
 #include <bit>
@@ -19,27 +19,9 @@ constexpr std::size_t kTransferStreams = 8;
 
 }  // namespace
 
-void LaunchQueue::push(Entry entry) {
-  const std::scoped_lock lock(mutex_);
-  entries_.push_back(std::move(entry));
-  filled_ = true;
-  pushed_.notify_one();
-}
-
-LaunchQueue::Entry LaunchQueue::pop() {
-  const auto filled = [&] { return filled_.load(); };
-  if (std::exchange(popped_, false)) spin_for(kShortSpin, filled);
-  std::unique_lock lock(mutex_);
-  if (!pushed_.wait_for(lock, kLookInterval, filled)) return {};
-  Entry entry = std::move(entries_.front());
-  entries_.pop_front();
-  filled_ = !entries_.empty();
-  popped_ = true;
-  return entry;
-}
-
-Launcher::Launcher(Device gpu, Config::Nccl options, std::shared_ptr<LaunchQueue> queue,
-                   Communicators& communicators, Progress& progress, std::atomic<bool>& stop)
+LaunchThread::LaunchThread(Device gpu, Config::Nccl options, std::shared_ptr<LaunchQueue> queue,
+                           Communicators& communicators, Progress& progress,
+                           std::atomic<bool>& stop)
     : gpu_(gpu),
       options_(options),
       queue_(std::move(queue)),
@@ -51,15 +33,15 @@ Launcher::Launcher(Device gpu, Config::Nccl options, std::shared_ptr<LaunchQueue
       taken_(Event::create(gpu)) {
   tracks_.emplace_back().stream = Stream::create(gpu);
   detail::load_fold_kernel(gpu);
-  thread_ = std::thread(&Launcher::work, this);
+  thread_ = std::thread(&LaunchThread::work, this);
 }
 
-Launcher::~Launcher() {
+LaunchThread::~LaunchThread() {
   stop_ = true;
   drain();
 }
 
-void Launcher::drain() {
+void LaunchThread::drain() {
   if (!thread_.joinable()) return;
   queue_->push({});
   thread_.join();
@@ -70,7 +52,7 @@ void Launcher::drain() {
   }
 }
 
-void Launcher::work() {
+void LaunchThread::work() {
   Clock::time_point last_sweep = Clock::now();
   for (bool first = true; !stop_;) {
     const auto [launch, huddle] = queue_->pop();
@@ -92,7 +74,7 @@ void Launcher::work() {
   }
 }
 
-void Launcher::perform(Launch& launch, Huddle* huddle) {
+void LaunchThread::perform(Launch& launch, Huddle* huddle) {
   if (stop_) throw Stopped();
   std::vector<const Operation*> for_nccl;
   const auto copied = [&](const Operation* call) {
@@ -133,7 +115,7 @@ void Launcher::perform(Launch& launch, Huddle* huddle) {
   progress_.launched(launch, track);
 }
 
-Track& Launcher::track_of(const Route& route) {
+Track& LaunchThread::track_of(const Route& route) {
   if (!route.transfer) return tracks_.front();
   if (const auto found = transfer_tracks_.find(route); found != transfer_tracks_.end())
     return *found->second;
@@ -142,7 +124,7 @@ Track& Launcher::track_of(const Route& route) {
   return *(transfer_tracks_[route] = &tracks_[index]);
 }
 
-void Launcher::join(const Launch& launch, Huddle::Seat* seat) {
+void LaunchThread::join(const Launch& launch, Huddle::Seat* seat) {
   if (seat == nullptr) return communicators_.join(launch.route, launch.place, launch.id);
   if (launch.place == 0) seat->id() = library().unique_id();
   seat->meet();

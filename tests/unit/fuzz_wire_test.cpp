@@ -9,12 +9,13 @@
 #include "judge.hpp"
 #include "message.hpp"
 #include "tcp_job.hpp"
+#include "torch_store.hpp"
 #include "transfers.hpp"
 
 namespace rankwise::test {
 namespace {
 
-TEST_SUITE_BEGIN("tcp");
+TEST_SUITE_BEGIN("fuzz");
 
 /// A socket from which these bytes can be read, and then its end. It takes what is written to it.
 struct Wire {
@@ -34,7 +35,7 @@ struct Wire {
 
 /// Frames of every kind, as they would reach the receiver below.
 std::string valid_frames() {
-  std::vector<tcp::Transfer> done;
+  std::vector<detail::Posted> done;
   tcp::Link sender(0, 1, 1000, done);
   sender.post(transfer(CallKind::Send, tensor({1, 2, 3})));
   sender.post(transfer(CallKind::Send, Tensor::zeros({300}), 1));
@@ -54,7 +55,7 @@ std::string valid_frames() {
 /// How many of three receives finish before the stream ends in an Error.
 std::size_t receive_frames(const std::string& bytes) {
   Wire wire(bytes);
-  std::vector<tcp::Transfer> done;
+  std::vector<detail::Posted> done;
   tcp::Connection receiver(std::move(wire.near), tcp::Link(1, 0, 1000, done));
   const auto receive = [&] {
     receiver.link().post(transfer(CallKind::Recv, tensor({0, 0, 0})));
@@ -139,11 +140,29 @@ TEST_CASE("damaged control messages") {
   REQUIRE(verdict_after(valid).starts_with("deadlock: ranks 0 and 1"));
   int refused = 0;
   for (int seed = 0; seed < fuzz_rounds(); ++seed)
-    refused += verdict_after(damaged(valid, seed)).empty() ? 1 : 0;
+    refused += verdict_after(spoiled(valid, seed)).empty() ? 1 : 0;
   CHECK(!tcp::parse_message(R"({"rank": [1e64]})"));
   CHECK((refused > 0 && refused < fuzz_rounds()));
   CHECK(
       !tcp::parse_message("{\"a\":" + std::string(100'000, '[') + std::string(100'000, ']') + "}"));
+}
+
+TEST_CASE("damaged answers of torchrun's store") {
+  const auto answer = [](const std::string& bytes) -> std::optional<std::string> {
+    Wire wire(bytes);
+    try {
+      return tcp::TorchStore(wire.io, std::move(wire.near), tcp::Deadline::max()).get("key");
+    } catch (const BackendError&) {
+      return std::nullopt;
+    }
+  };
+  const std::string valid(
+      "\0\5\0\0\0\0\0\0\0"
+      "29500",
+      14);
+  REQUIRE(answer(valid) == "29500");
+  for (int seed = 0; seed < fuzz_rounds(); ++seed)
+    CHECK(answer(damaged(valid, seed)).value_or("").size() <= 1024);
 }
 
 TEST_SUITE_END();

@@ -8,7 +8,7 @@
 namespace rankwise::detail {
 
 /// This process's place in a job, all read from one launcher's variables.
-struct Launch {
+struct JobPlace {
   enum class By { Torchrun, OpenMpi, Mpich, Slurm };
 
   By by;
@@ -19,7 +19,7 @@ struct Launch {
   bool one_host = false;
 };
 
-std::optional<Launch> find_launch(const Environment& environment);
+std::optional<JobPlace> find_job_place(const Environment& environment);
 
 /// Empty if it is not set. Throws a ConfigError that quotes any other value.
 std::optional<int> read_number(const Environment& environment, const std::string& name, int least,

@@ -10,8 +10,8 @@ namespace rankwise::sim {
 constexpr double kMicrosecond = 1e-6;
 
 /// The hardware under one call, in seconds.
-struct Wires {
-  Wires(const Pattern& pattern, const Cluster& cluster)
+struct Hardware {
+  Hardware(const Pattern& pattern, const Cluster& cluster)
       : link_latency(seconds(cluster.link.latency)),
         nic_latency(seconds(cluster.nic.latency)),
         rack_latency(pattern.racks > 1 ? seconds(cluster.rack->latency) : 0),

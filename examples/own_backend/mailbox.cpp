@@ -1,22 +1,27 @@
-// A backend from the public headers alone: send and receive through a mailbox, with no wait() or
-// thread of its own. Whichever rank comes second completes both ends.
+// It needs no thread of its own: whichever rank comes second completes both ends of a transfer.
 
+#include "mailbox.hpp"
+
+#include <algorithm>
 #include <condition_variable>
 #include <list>
 #include <mutex>
 #include <rankwise/primitive.hpp>
+#include <tuple>
+#include <utility>
 
-#include "testing.hpp"
-
-namespace rankwise::test {
 namespace {
 
+using namespace rankwise;
+
+/// A send or a receive that waits for its other end.
 struct Letter {
   std::shared_ptr<Request> request;
   const Operation* call;
 
+  /// Transfers meet in order on each route.
   std::tuple<std::uint64_t, int, int> route() const {
-    const int own = call->group->global_rank(call->group->rank);
+    const int own = call->group->global_rank();
     const int peer = call->group->global_rank(call->peer);
     const bool sends = call->kind == CallKind::Send;
     return {call->channel, sends ? own : peer, sends ? peer : own};
@@ -24,7 +29,7 @@ struct Letter {
 };
 
 struct Mailbox {
-  int open = 0;
+  int open = 0;  // The ranks that have not closed.
   std::mutex mutex;
   std::condition_variable changed;
   std::list<Letter> letters;
@@ -61,6 +66,7 @@ class MailboxRank final : public CommunicationPrimitive {
   }
 
  private:
+  // complete() may submit the next round of a collective, so no lock is held then.
   void post(Letter letter) {
     std::unique_lock lock(box_->mutex);
     if (const std::exception_ptr cause = box_->failure) {
@@ -78,6 +84,9 @@ class MailboxRank final : public CommunicationPrimitive {
   }
 
   void deliver(const Letter& send, const Letter& recv) {
+    for (const Operation* call : {send.call, recv.call}) {
+      if (call->times) call->times->started = now();  // Optional, for traces.
+    }
     std::exception_ptr error;
     try {
       check_envelope(envelope(*send.call), *recv.call);
@@ -93,51 +102,13 @@ class MailboxRank final : public CommunicationPrimitive {
   std::shared_ptr<Mailbox> box_;
 };
 
-Config mailbox_world(int size) {
-  Config config = world_of("mailbox", size);
-  config.backends["mailbox"] = [](const Config& resolved) {
-    const auto box = std::make_shared<Mailbox>();
-    Primitives ranks;
-    for (; box->open < resolved.world_size; ++box->open) {
-      ranks.push_back(with_collectives(std::make_unique<MailboxRank>(box)));
-    }
-    return ranks;
-  };
-  return config;
-}
-
-TEST_SUITE_BEGIN("outside");
-
-TEST_CASE("four functions are enough for every collective") {
-  for (const int count : {5, 900'000}) {
-    const std::vector<Tensor> inputs = samples(5, DType::Float32, {count});
-    const Tensor expected = serial_fold(inputs, ReduceOp::Sum);
-    run(mailbox_world(5), [&](ProcessGroup& world) {
-      const ProcessGroup twin = world.split(0).value();
-      const Tensor& mine = inputs[world.rank()];
-      for (int round = 0; round < 5; ++round) {
-        const Tensor data = mine.clone();
-        CommHandle handle = twin.iallreduce(data);
-        CHECK(same_bits(world.allgather(world.reduce_scatter(mine)).reshape({count}), expected));
-        handle.wait();
-        CHECK(same_bits(data, expected));
-      }
-    });
-  }
-}
-
-TEST_CASE("and for mismatches and timeouts") {
-  CHECK_FAILS(MismatchError, "root", run(mailbox_world(3), [](ProcessGroup& world) {
-                world.broadcast(tensor({1}), world.rank());
-              }));
-  Config impatient = mailbox_world(2);
-  impatient.timeout = 10ms;
-  CHECK_FAILS(TimeoutError, "rank 1 gave up on barrier #1", run(impatient, [](ProcessGroup& world) {
-                if (world.rank() == 1) world.barrier();
-              }));
-}
-
-TEST_SUITE_END();
-
 }  // namespace
-}  // namespace rankwise::test
+
+Primitives connect_mailbox(const Config& config) {
+  if (config.rank) throw ConfigError("the mailbox joins threads; start one process");
+  const auto box = std::make_shared<Mailbox>();
+  Primitives ranks;
+  for (; box->open < config.world_size; ++box->open)
+    ranks.push_back(with_collectives(std::make_unique<MailboxRank>(box)));
+  return ranks;
+}

@@ -11,7 +11,7 @@
 namespace rankwise::tcp {
 
 /// One rank's connections.
-struct Mesh {
+struct Connections {
   int rank = 0;
   bool has_own_core = false;
   std::unique_ptr<asio::io_context> io = std::make_unique<asio::io_context>(1);
@@ -19,10 +19,11 @@ struct Mesh {
   std::unique_ptr<Control> control;
 };
 
-/// All ranks' meshes, within this process.
-std::vector<Mesh> connect_threads(int size, std::chrono::nanoseconds timeout);
+/// All ranks', within this process.
+std::vector<Connections> connect_threads(int size, std::chrono::nanoseconds timeout);
 
-/// The mesh of the config's rank, after meeting the other processes.
-Mesh connect_process(const Config& config, const detail::Venue& venue, const Network& network);
+/// Those of the config's rank, after meeting the other processes.
+Connections connect_process(const Config& config, const detail::Venue& venue,
+                            const Network& network);
 
 }  // namespace rankwise::tcp

@@ -16,9 +16,9 @@
 namespace rankwise::tcp {
 
 /// For waits that are not for one of TCP's own requests.
-class Wires {
+class Liaison {
  public:
-  virtual ~Wires() = default;
+  virtual ~Liaison() = default;
 
   /// On the rank's thread: moves traffic until a request's callback has made `done` true, or the
   /// world has failed, or the deadline has come.
@@ -37,15 +37,15 @@ class Wires {
 };
 
 /// One rank's end.
-struct ControlPlane {
+struct HostPlane {
   /// Every call on host tensors. Its failure() may be asked from any thread.
   std::unique_ptr<CommunicationPrimitive> calls;
-  Wires* wires;  ///< A part of `calls`.
+  Liaison* liaison;  ///< A part of `calls`.
   /// What the rank answers surveys from. Its owner keeps it, by with_ledger().
   std::shared_ptr<detail::Ledger> ledger;
 };
 
 /// For the ranks that connect() would return.
-std::vector<ControlPlane> connect_control(const Config& config);
+std::vector<HostPlane> connect_host_planes(const Config& config);
 
 }  // namespace rankwise::tcp

@@ -1,49 +1,27 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <deque>
 #include <map>
-#include <mutex>
 #include <optional>
 #include <thread>
 
 #include "communicators.hpp"
-#include "huddle.hpp"
+#include "launch_queue.hpp"
 #include "progress.hpp"
 #include "rankwise/config.hpp"
 
 namespace rankwise::nccl {
 
-/// A rank's launches, in the order of all ranks.
-class LaunchQueue {
- public:
-  struct Entry {
-    LaunchPtr launch;
-    std::shared_ptr<Huddle> huddle;  ///< Where its ranks are several threads.
-  };
-
-  void push(Entry entry);
-  /// Empty if none comes for a while. An entry without a launch only ends the wait.
-  Entry pop();
-
- private:
-  std::mutex mutex_;
-  std::condition_variable pushed_;
-  std::deque<Entry> entries_;
-  std::atomic<bool> filled_ = false;
-  bool popped_ = false;  // The last time, so more may be near.
-};
-
 /// The one thread that gives a rank's work to NCCL, and the streams that it runs on.
-class Launcher {
+class LaunchThread {
  public:
   /// It launches nothing more once `stop` is set.
-  Launcher(Device gpu, Config::Nccl options, std::shared_ptr<LaunchQueue> queue,
-           Communicators& communicators, Progress& progress, std::atomic<bool>& stop);
-  Launcher(const Launcher&) = delete;
-  Launcher& operator=(const Launcher&) = delete;
-  ~Launcher();
+  LaunchThread(Device gpu, Config::Nccl options, std::shared_ptr<LaunchQueue> queue,
+               Communicators& communicators, Progress& progress, std::atomic<bool>& stop);
+  LaunchThread(const LaunchThread&) = delete;
+  LaunchThread& operator=(const LaunchThread&) = delete;
+  ~LaunchThread();
 
   /// After `stop` is set: waits for the thread, and then for the streams.
   void drain();

@@ -1,0 +1,88 @@
+// Configs as people type and save them.
+
+#include "scratch.hpp"
+#include "testing.hpp"
+
+namespace rankwise::test {
+namespace {
+
+TEST_SUITE_BEGIN("config");
+
+std::string as_utf16(std::u16string_view text, bool big_endian) {
+  std::string bytes;
+  for (const char16_t unit : u"\ufeff" + std::u16string(text)) {
+    bytes += static_cast<char>(big_endian ? unit >> 8 : unit & 0xff);
+    bytes += static_cast<char>(big_endian ? unit & 0xff : unit >> 8);
+  }
+  return bytes;
+}
+
+TEST_CASE("every encoding gives the same world") {
+  const Scratch scratch;
+  const std::string plain = "{\"world_size\": 4,\r\n\"trace\": \"\u00e9\U0001f600.json\"}";
+  const std::u16string wide = u"{\"world_size\": 4,\r\n\"trace\": \"\u00e9\U0001f600.json\"}";
+  for (const std::string& bytes :
+       {plain, "\xef\xbb\xbf" + plain, as_utf16(wide, false), as_utf16(wide, true)}) {
+    std::ofstream(scratch / "world.json") << bytes;
+    const Config config = Config::load(scratch / "world.json");
+    CHECK(config.world_size == 4);
+    CHECK(config.trace == scratch / "\u00e9\U0001f600.json");
+  }
+  CHECK_FAILS(ConfigError, "save it as UTF-8",
+              Config::parse(as_utf16(std::u16string{u'"', 0xd800, u'"'}, false)));
+}
+
+TEST_CASE("every spelling gives the same world") {
+  const std::string expected =
+      Config::parse(R"({"backend": "nccl", "world_size": 4, "timeout": 90, "check_finite": true,
+        "sim": {"cluster": "a100", "faults": [{"kind": "crash", "rank": 1}]}})")
+          .to_json();
+  for (const char* json : {
+           R"({"backend": "NCCL", "world_size": 4.0, "timeout": "1.5 min", "check_finite": "true",
+               "sim": {"cluster": "A100", "faults": [{"kind": "Crash", "rank": "1",},],},})",
+           R"({"backend": " nccl ", "world_size": "4", "timeout": "90", "check_finite": "True",
+               "$schema": "schema.json", "device": "AUTO", "trace": null, "tcp": null,
+               "sim": {"cluster": "a100", "faults": [{"kind": "crash", "rank": 1e0}]}})",
+           R"(// It has a "quote, and a comma, }
+              {"backend": "nccl", /* , } */ "world_size": 4,  # As in Python.
+               "timeout": " 90 Seconds", "check_finite": true, "trace_limit": "256 MiB",
+               "sim": {"cluster": "a100", "faults": [{"kind": "crash", "rank": 1}]}, // The last.
+              } // No line break follows.)"}) {
+    CHECK(Config::parse(json).to_json() == expected);
+  }
+  CHECK(Config::parse(R"({"seed": "18446744073709551615"})").seed == UINT64_MAX);
+  CHECK(Config::parse("// Old line ends.\r{\"seed\": 3}").seed == 3);
+}
+
+TEST_CASE("a text keeps what would be a comment or a trailing comma elsewhere") {
+  CHECK(Config::parse(R"({"trace": "a//b#c/*d*/\",}\\", "seed": 1,})").trace.string() ==
+        R"(a//b#c/*d*/",}\)");
+}
+
+TEST_CASE("paths count from the config's folder, and a trace replaces no input") {
+  const Scratch scratch;
+  std::filesystem::create_directory(scratch / "worlds");
+  std::ofstream(scratch / "mine.json") << R"({"ranks_per_node": "3",})";
+  const auto load = [&](const std::string& trace) {
+    std::ofstream(scratch / "worlds/w.json")
+        << R"({"sim": {"cluster": "../mine.json"}, "trace": ")" << trace << "\"}";
+    return Config::load(std::filesystem::relative(scratch / "worlds/w.json"));
+  };
+  const Config config = load("run.json");
+  CHECK(config.sim.cluster.ranks_per_node == 3);
+  CHECK(config.trace.is_absolute());
+  simulate(config, [](ProcessGroup&) {});
+  CHECK(std::filesystem::exists(scratch / "worlds/run.json"));
+  CHECK(load("/elsewhere/run.json").trace == "/elsewhere/run.json");
+  CHECK_FAILS(ConfigError, "\"trace\" would overwrite", load("w.json"));
+  CHECK_FAILS(ConfigError, "\"trace\" would overwrite", load("../mine.json"));
+}
+
+TEST_CASE("a file without an end is refused at the limit") {
+  CHECK_FAILS(ConfigError, "/dev/zero: it is over the limit of 1 MiB", Config::load("/dev/zero"));
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace rankwise::test

@@ -1,0 +1,92 @@
+// configs/schema.json says what the parser does: the same keys, choices, ranges and defaults.
+
+#include <set>
+
+#include "scratch.hpp"
+#include "testing.hpp"
+
+namespace rankwise::test {
+namespace {
+
+TEST_SUITE_BEGIN("config");
+
+using Schema = nlohmann::json;
+using Place = Schema::json_pointer;
+using Names = std::set<std::string>;
+
+/// The parser's error for a config with `value` in that place, and what must stand beside it.
+std::string objection_to(const Place& place, const Schema& value) {
+  const std::string path = place.to_string();
+  Schema config = Schema::object();
+  if (path.starts_with("/sim/faults/0/")) {
+    config["sim"]["faults"][0] = {{"kind", "slow_link"}, {"rank", 2}, {"factor", 2}};
+    if (path.ends_with("bit")) config["sim"]["faults"][0] = {{"kind", "flip_bit"}, {"rank", 2}};
+  }
+  if (path.starts_with("/sim/cluster/rack/")) config["sim"]["cluster"]["rack"]["nodes"] = 1;
+  if (path == "/trace_limit") config["trace"] = "run.json";
+  config[place] = value;
+  try {
+    Config::parse(config.dump());
+  } catch (const ConfigError& error) {
+    return error.what();
+  }
+  return "";
+}
+
+/// The list that follows `lead` in an error.
+Names listed_in(const std::string& error, const std::string& lead) {
+  REQUIRE_MESSAGE(error.find(lead) != std::string::npos, error);
+  std::istringstream list(error.substr(error.find(lead) + lead.size()));
+  Names names;
+  for (std::string name; std::getline(list >> std::ws, name, ',');) names.insert(name);
+  return names;
+}
+
+void check_range(const Schema& node, const Place& place) {
+  const auto beyond = [&](const Schema& bound, int side) -> Schema {
+    const double value = bound;
+    if (node.value("type", Schema()) == "integer") return value + side * (1 + value / 1e15);
+    return value + side * (value == 0 ? 1e-3 : value / 100);
+  };
+  for (const auto& [name, side] : {std::pair("minimum", -1), std::pair("maximum", 1)}) {
+    if (!node.contains(name)) continue;
+    CHECK(objection_to(place, node[name]) == "");
+    CHECK(objection_to(place, beyond(node[name], side)) != "");
+  }
+}
+
+/// Returns the number of keys that it has met.
+int check_node(const Schema& root, Schema node, const Place& place) {
+  INFO(place.to_string());
+  if (node.contains("$ref")) node.update(root.at(Place(node["$ref"].get<std::string>().substr(1))));
+  check_range(node, place);
+  if (node.contains("enum"))
+    CHECK(listed_in(objection_to(place, "???"), "one of ") == node["enum"].get<Names>());
+  for (const Schema& example : node.value("examples", Schema::array()))
+    CHECK(objection_to(place, example) == "");
+  if (node.contains("default"))
+    CHECK(Schema::parse(Config().to_json()).at(place) == node["default"]);
+
+  int keys = node.contains("items") ? check_node(root, node["items"], place / 0) : 0;
+  for (const Schema& other : node.value("anyOf", Schema::array()))
+    keys += check_node(root, other, place);
+  if (!node.contains("properties")) return keys;
+  Names known;
+  for (const auto& [key, inner] : node["properties"].items()) {
+    known.insert(key);
+    keys += 1 + check_node(root, inner, place / key);
+  }
+  CHECK(node["additionalProperties"] == false);
+  CHECK(listed_in(objection_to(place / "???", 1), "the keys here are ") == known);
+  return keys;
+}
+
+TEST_CASE("the schema is in step with the parser") {
+  const Schema root = Schema::parse(contents_of(RANKWISE_SOURCE_DIR "/configs/schema.json"));
+  CHECK(check_node(root, root, Place()) > 80);
+}
+
+TEST_SUITE_END();
+
+}  // namespace
+}  // namespace rankwise::test
