@@ -2,6 +2,19 @@
 
 from collections.abc import Iterable
 
+__all__ = [
+    "BackendError",
+    "ConfigError",
+    "DeadlockError",
+    "Error",
+    "MismatchError",
+    "NumericError",
+    "PeerError",
+    "RaceError",
+    "TimeoutError",
+    "UsageError",
+]
+
 
 class Error(RuntimeError):
     """The base of all. `ranks` lists those to blame, counted in the world."""

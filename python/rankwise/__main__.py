@@ -1,6 +1,7 @@
 """`python -m rankwise simulate`: runs a script that was written for torchrun."""
 
 import argparse
+import importlib.util
 import os
 import runpy
 import sys
@@ -9,12 +10,12 @@ import traceback
 from . import Error
 
 
-def parse(arguments: list[str]) -> argparse.Namespace:
+def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m rankwise")
     simulate = parser.add_subparsers(required=True, dest="command").add_parser(
         "simulate", help="run a script as all ranks of a simulated cluster", allow_abbrev=False
     )
-    simulate.add_argument("-n", type=int, help="the ranks (default: the config's world_size)")
+    simulate.add_argument("-n", type=int, help="the ranks, in place of the config's world_size")
     simulate.add_argument(
         "--config", metavar="FILE", help="the world's JSON file (default: $RANKWISE_CONFIG)"
     )
@@ -26,7 +27,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         help="import this installed package once for each rank",
     )
     simulate.add_argument("-m", action="store_true", help="SCRIPT is the name of a module")
-    simulate.add_argument("line", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER)
+    simulate.add_argument(
+        "line", metavar="SCRIPT ARGS", nargs=argparse.REMAINDER, help="what torchrun would get"
+    )
     options = parser.parse_args(arguments)
     if options.line[:1] == ["--"]:
         del options.line[0]
@@ -34,10 +37,14 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         simulate.error("name a script")
     if not options.m and not os.path.exists(options.line[0]):
         simulate.error(f"there is no script {options.line[0]}")
+    if options.config == "":
+        simulate.error("--config is empty")
+    if importlib.util.find_spec("torch") is None:
+        simulate.error("it needs PyTorch: pip install torch")
     return options
 
 
-def simulate(options: argparse.Namespace) -> None:
+def _simulate(options: argparse.Namespace) -> None:
     from .torch._simulator import Simulation
 
     script = options.line[0]
@@ -58,7 +65,7 @@ def simulate(options: argparse.Namespace) -> None:
     print(f"rankwise: predicted time {simulation.seconds():.6g} s", file=sys.stderr)
 
 
-def report(error: Exception) -> None:
+def _report(error: Exception) -> None:
     """Prints Rankwise's own verdicts bare, and the script's errors from its first line on."""
     if isinstance(error, Error):
         print("rankwise:", *traceback.format_exception_only(error), end="", file=sys.stderr)
@@ -73,15 +80,15 @@ def report(error: Exception) -> None:
     traceback.print_exception(type(error), error, start)
 
 
-def main() -> int:
-    options = parse(sys.argv[1:])
+def _main() -> int:
+    options = _parse(sys.argv[1:])
     try:
-        simulate(options)
+        _simulate(options)
     except Exception as error:
-        report(error)
+        _report(error)
         return 1
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(_main())

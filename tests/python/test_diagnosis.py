@@ -194,3 +194,16 @@ def test_what_the_machine_lacks_is_named(monkeypatch):
     monkeypatch.delattr(dist.distributed_c10d, "_new_process_group_helper")
     error = failure(rankwise.BackendError, 2, lambda: None)
     assert "_new_process_group_helper" in str(error) and torch.__version__ in str(error)
+
+
+@pytest.mark.parametrize("op", ["PRODUCT", "MAX", "BAND"])
+def test_complex_numbers_are_not_reduced_part_by_part(op):
+    def program():
+        dist.group.WORLD.allreduce([torch.tensor([1j])], getattr(dist.ReduceOp, op)).wait()
+
+    assert f"has no {op}" in str(failure(rankwise.UsageError, 2, program))
+
+
+@pytest.mark.parametrize("seconds", [-1, 1e30, float("nan")])
+def test_elapse_refuses_what_is_no_time(seconds):
+    assert "from 0 to" in str(failure(rankwise.UsageError, 1, lambda: elapse(seconds)))

@@ -1,5 +1,6 @@
 """What each simulated rank has for itself."""
 
+import atexit
 import io
 import logging
 import os
@@ -226,3 +227,18 @@ def test_an_interrupt_unwinds_the_ranks():
         simulate(2, program)
     signal.signal(signal.SIGINT, before)
     assert simulate(2, dist.get_rank) == [0, 1]
+
+
+def test_a_rank_takes_back_an_exit_call_and_keeps_its_anomaly_mode():
+    called = []
+
+    def program(rank):
+        call = atexit.register(lambda: called.append(rank))
+        if rank == 0:
+            atexit.unregister(call)
+        with torch.autograd.set_detect_anomaly(True, check_nan=rank == 0):
+            dist.barrier()
+            return torch.is_anomaly_check_nan_enabled()
+
+    assert simulate(2, program) == [True, False]
+    assert called == [1]

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
+from .. import UsageError
 from . import _backend
 
 __all__ = ["elapse", "now", "simulate"]
@@ -23,8 +24,8 @@ def simulate(
     """Runs `fn` as each rank of a simulated cluster, and returns its results in rank order.
 
     `fn` gets the rank and the world's size, as far as it has parameters without defaults. It finds
-    the default group ready, and may call `init_process_group` all the same. `config` is a JSON
-    file or its contents. The installed packages in `per_rank` are imported once for each rank.
+    the default group ready, and may call `init_process_group` all the same. `config` is the path
+    of a JSON file, or a dict. The installed packages in `per_rank` are imported once for each rank.
 
     Raises the world's first cause: a `rankwise.Error`, or the very exception that `fn` raised.
     """
@@ -34,13 +35,18 @@ def simulate(
 
 
 def now() -> float:
-    """This rank's clock in seconds: predicted on the simulator, and else steady."""
+    """This rank's clock in seconds: predicted on the simulator, and else steady.
+
+    Like `elapse`, it raises a `UsageError` outside a simulated rank and the backend "rankwise".
+    """
     endpoint = _backend.endpoint_of(dist.group.WORLD)
     return endpoint.native.now_ns() / 1e9
 
 
 def elapse(seconds: float) -> None:
     """Declares compute time. Only the simulator acts on it, and it does not really wait."""
+    if not 0 <= seconds <= 1e9:
+        raise UsageError(f"elapse({seconds}): it takes from 0 to 1e9 seconds")
     endpoint = _backend.endpoint_of(dist.group.WORLD)
     endpoint.block(endpoint.native.elapse_ns, round(seconds * 1e9))
 

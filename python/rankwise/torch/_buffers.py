@@ -37,6 +37,8 @@ class Buffers:
             self.op = _OPS[kind]
         else:
             raise UsageError(f"there is no reduction {kind}")
+        if dtype.is_complex and self.op not in (Op.SUM, Op.AVG):  # Its parts are reduced apart.
+            raise UsageError(f"{dtype} can be summed or averaged, but has no {self.op.name}")
         if dtype is torch.bool:
             self.op, self._divisor = _ON_BOOL.get(self.op, self.op), 1
         return self

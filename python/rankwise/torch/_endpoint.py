@@ -1,14 +1,11 @@
 """One rank's calls in flight, with PyTorch's rules for when they count as waited for."""
 
-import sys
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
@@ -16,8 +13,7 @@ from torch.utils.dlpack import to_dlpack
 from .. import _core
 from .._core import Kind
 from ._buffers import Buffers
-from ._private import private
-from ._site import call_site, text
+from ._site import as_utf8, call_site
 
 T = TypeVar("T")
 
@@ -27,7 +23,7 @@ class Call:
     handle: _core.Handle
     buffers: Buffers
     queue: _core.Group | None  # A collective's group, whose collectives end in their order.
-    work: "weakref.ref[Work] | None" = None
+    work: "weakref.ref[dist.Work] | None" = None
 
 
 class Endpoint:
@@ -97,7 +93,7 @@ class Endpoint:
         """Waits for the other ranks, and raises the world's first cause. An error ends it."""
         if error is not None:
             reason = traceback.format_exception_only(error)[0].strip()
-            self.block(self.native.fail, text(reason))
+            self.block(self.native.fail, as_utf8(reason))
         try:
             self.block(self.native.close)
         finally:
@@ -116,73 +112,8 @@ class Endpoint:
             call.buffers.finish()
 
 
-class Work(dist.Work):
-    """What PyTorch waits on. It stands for any number of calls."""
-
-    def __init__(
-        self, endpoint: Endpoint, calls: list[Call], outputs: list[Tensor], alone: bool
-    ) -> None:
-        super().__init__()
-        self.calls = calls
-        self.source = -1  # Of a receive.
-        self._endpoint = endpoint
-        self._outputs = outputs
-        self._alone = alone
-        self._future: torch.futures.Future[list[Tensor]] | None = None
-        for call in calls:
-            call.work = weakref.ref(self)
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if self.calls:
-            for call in self.calls:
-                self._endpoint.wait(call)
-            self.calls = []
-            if not self._alone:
-                self._endpoint.end_dropped()
-        return True
-
-    def is_completed(self) -> bool:
-        return all(self._endpoint.test(call) for call in self.calls)
-
-    def is_success(self) -> bool:
-        return self.is_completed()
-
-    def _source_rank(self) -> int:
-        return self.source
-
-    source_rank = _source_rank
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self._outputs
-
-    def get_future(self) -> "torch.futures.Future[list[Tensor]]":
-        # A future is waited for in PyTorch's C++, unseen, so it must be complete by then. DDP waits
-        # in a callback at the end of the backward pass, which it queues after this one.
-        if self._future is None:
-            future = self._future = torch.futures.Future[list[Tensor]]()
-
-            def complete() -> None:
-                future.set_result(self.result())
-
-            if self.calls and _is_ddp(sys._getframe().f_back):
-                engine = private("torch.autograd", "Variable._execution_engine")
-                engine.queue_callback(complete)
-            else:
-                complete()
-        return self._future
-
-
 def failure_in(error: BaseException | None) -> BaseException | None:
     """An exit with status 0 is none. Another may have been made of an error, which says more."""
     if not isinstance(error, SystemExit):
         return error
     return None if error.code in (None, 0) else error.__context__ or error
-
-
-def _is_ddp(caller: Any) -> bool:
-    """Whether the caller is C++ code in a hook on a parameter's gradient."""
-    if caller is not None and caller.f_code.co_name != "_engine_run_backward":
-        return False
-    node = private("torch._C", "_current_autograd_node")()
-    return node is not None and node.name().endswith("AccumulateGrad")

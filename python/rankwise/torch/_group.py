@@ -17,9 +17,10 @@ from torch import Tensor
 from .. import UsageError, _core
 from .._core import Kind
 from ._buffers import Buffers
-from ._endpoint import Call, Endpoint, T, Work, failure_in
+from ._endpoint import Call, Endpoint, T, failure_in
 from ._private import C10D, private
-from ._site import frames, text
+from ._site import as_utf8, frames
+from ._work import Work
 
 Tensors = Tensor | list[Tensor]
 
@@ -241,7 +242,7 @@ class Group(dist.ProcessGroup):
     def _make_native(self, label: str, tag: int) -> _core.Group:
         identity = repr((self._generation, self._name, self._members, tag))
         key = int.from_bytes(hashlib.sha256(identity.encode()).digest()[:8])
-        return self.endpoint.native.group(key, text(label), self._members)
+        return self.endpoint.native.group(key, as_utf8(label), self._members)
 
     def _submit(
         self,

@@ -86,6 +86,10 @@ def patch_python(patches: Patches) -> None:
         rank.exit_calls.append(functools.partial(call, *args, **kwargs))
         return call
 
+    def not_at_exit(rank: SimulatedRank, unregister: Any, call: object, /) -> None:
+        rank.exit_calls = [kept for kept in rank.exit_calls if kept.func != call]
+        unregister(call)
+
     def sleep(rank: SimulatedRank, really_sleep: Any, seconds: float) -> None:
         if rank.has_turn() and not _may_hold_a_lock():
             rank.sleep(seconds, really_sleep)
@@ -95,6 +99,7 @@ def patch_python(patches: Patches) -> None:
     patches.wrap(threading.Thread, "start", start_thread)
     patches.wrap(signal, "signal", set_handler)
     patches.wrap(atexit, "register", at_exit)
+    patches.wrap(atexit, "unregister", not_at_exit)
     patches.wrap(time, "sleep", sleep)
 
 

@@ -44,7 +44,7 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def text(value: str) -> str:
+def as_utf8(value: str) -> str:
     """The library takes UTF-8, which file names and messages need not be."""
     return value if value.isascii() else value.encode(errors="replace").decode()
 
@@ -61,4 +61,4 @@ def call_site(frame: FrameType | None = None) -> tuple[str, int]:
             fallback = frame
         frame = frame.f_back
     frame = frame or fallback
-    return (text(frame.f_code.co_filename), frame.f_lineno) if frame else ("torch", 0)
+    return (as_utf8(frame.f_code.co_filename), frame.f_lineno) if frame else ("torch", 0)

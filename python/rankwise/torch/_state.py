@@ -30,7 +30,10 @@ def slots() -> list[Slot]:
         Slot(random.getstate, random.setstate),
         Slot(torch.get_rng_state, torch.set_rng_state),
         Slot(torch.get_default_dtype, torch.set_default_dtype),
-        Slot(torch.is_anomaly_enabled, lambda on: torch.set_anomaly_enabled(on, True)),
+        Slot(
+            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+            lambda mode: torch.set_anomaly_enabled(*mode),
+        ),
         _once_imported("torch.distributed.tensor._random", "_rng_tracker"),
         _once_imported("torch.distributed._shard.api", "_CURRENT_PROCESS_GROUP"),
         _dtensor_handlers(),

@@ -1,5 +1,6 @@
 """Simulated ranks are threads that take turns, so that each can have the process to itself."""
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -73,7 +74,7 @@ class SimulatedRank(Endpoint):
         self.thread: threading.Thread | None = None
         self.variables: dict[bytes, bytes] = {}  # Its os.environ.
         self.torch_world: object = None
-        self.exit_calls: list[Callable[[], object]] = []
+        self.exit_calls: list[functools.partial[object]] = []
         self.default_group_is_ours = False  # simulate() made it, so the program may make another.
         self._turns = turns
 
