@@ -29,7 +29,7 @@ double speed_over_memcpy(DType dtype, ReduceOp op, int count, InstructionSet set
   const std::size_t elements = kBytes / size_of(dtype);
   const std::vector<Tensor> inputs = Tensor::full({count, elements}, 1).to(dtype).unbind();
   const Tensor out = Tensor::zeros({elements}, dtype);
-  std::array<double, 21> ratios{};
+  std::vector<double> ratios(21);
   for (double& ratio : ratios) {
     const double copying = seconds([&] {
       for (const Tensor& input : inputs) out.copy_from(input);
