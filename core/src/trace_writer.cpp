@@ -2,16 +2,14 @@
 
 #include <utility>
 
-#include "rankwise/detail/nap.hpp"
-
 namespace rankwise::detail {
 
 std::chrono::nanoseconds TraceWriter::open(std::string_view backend, int world_size, int ranks) {
   unfinished_ = ranks;
   const std::chrono::nanoseconds origin = file_.open(backend, world_size);
   if (backend == "sim") return origin;
-  thread_ = std::jthread([this](const std::stop_token& stop) {
-    while (nap(stop, std::chrono::milliseconds(500))) write();
+  thread_.emplace([this](const auto& nap) {
+    while (nap(std::chrono::milliseconds(500))) write();
     write();
   });
   return origin;

@@ -2,9 +2,10 @@
 
 #include <map>
 #include <mutex>
+#include <optional>
 #include <string>
-#include <thread>
 
+#include "rankwise/detail/napping_thread.hpp"
 #include "trace_file.hpp"
 
 namespace rankwise::detail {
@@ -30,7 +31,7 @@ class TraceWriter {
   std::mutex mutex_;
   std::map<int, std::string> unwritten_;  // By rank, so that a simulation's trace repeats exactly.
   int unfinished_ = 0;
-  std::jthread thread_;
+  std::optional<NappingThread> thread_;
 };
 
 }  // namespace rankwise::detail

@@ -2,18 +2,15 @@
 
 #include <utility>
 
-#include "rankwise/detail/nap.hpp"
-
 namespace rankwise::sim {
-namespace {
 
 // It counts its own naps, so the time for which a debugger stops the whole process is just one.
-void watch(const std::stop_token& stop, std::chrono::nanoseconds patience, const Counter& counter,
-           const Bark& bark) {
+void watch(const detail::NappingThread::Nap& nap, std::chrono::nanoseconds patience,
+           const Counter& counter, const Bark& bark) {
   constexpr int kNaps = 8;
   std::uint64_t seen = 0;
   std::int64_t quiet_naps = 0;
-  while (detail::nap(stop, patience / kNaps)) {
+  while (nap(patience / kNaps)) {
     const std::uint64_t now = counter();
     quiet_naps = now == std::exchange(seen, now) ? quiet_naps + 1 : 0;
     if (quiet_naps != kNaps) continue;
@@ -21,12 +18,6 @@ void watch(const std::stop_token& stop, std::chrono::nanoseconds patience, const
     patience *= 2;
     quiet_naps = 0;
   }
-}
-
-}  // namespace
-
-std::jthread start_watchdog(std::chrono::nanoseconds patience, Counter counter, Bark bark) {
-  return std::jthread(watch, patience, std::move(counter), std::move(bark));
 }
 
 }  // namespace rankwise::sim

@@ -38,9 +38,11 @@ World::World(const Config& config)
     ++crashes_ahead_;
   }
   if (seats_.size() == 1) return;  // Nobody waits for the only rank.
-  watchdog_ = start_watchdog(
-      config_.stuck_after, [this] { return progress(); },
-      [this](std::chrono::nanoseconds waited) { name_stuck_ranks(waited); });
+  watchdog_.emplace([this](const auto& nap) {
+    watch(
+        nap, config_.stuck_after, [this] { return progress(); },
+        [this](std::chrono::nanoseconds waited) { name_stuck_ranks(waited); });
+  });
 }
 
 void World::submit(int rank, std::shared_ptr<Request> request) {

@@ -127,7 +127,7 @@ class World {
   std::uint64_t wakes_ = 0;
   std::uint64_t wakes_at_search_ = 0;  // At the last search for a deadlock.
   Pulse pulse_;
-  std::jthread watchdog_;  // Last, so that its thread ends first.
+  std::optional<detail::NappingThread> watchdog_;  // Last, so that its thread ends first.
 };
 
 }  // namespace rankwise::sim

@@ -7,7 +7,6 @@
 
 #include "rankwise/detail/diagnosis.hpp"
 #include "rankwise/detail/memory.hpp"
-#include "rankwise/detail/nap.hpp"
 #include "spin.hpp"
 
 namespace rankwise::nccl {
@@ -24,8 +23,8 @@ constexpr Clock::duration kNoticeAfter = 10s;
 
 }  // namespace
 
-void Watchdog::watch(const std::stop_token& stop) {
-  while (detail::nap(stop, kLookInterval) && !ward_.host.calls->failure()) {
+void Watchdog::watch(const detail::NappingThread::Nap& nap) {
+  while (nap(kLookInterval) && !ward_.host.calls->failure()) {
     if (!reported_) look();
   }
   ward_.stop = true;

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <atomic>
-#include <thread>
+#include <optional>
 
 #include "launch_thread.hpp"
 #include "rankwise/detail/host_plane.hpp"
+#include "rankwise/detail/napping_thread.hpp"
 
 namespace rankwise::nccl {
 
@@ -23,22 +24,22 @@ class Watchdog {
   };
 
   explicit Watchdog(Ward ward)
-      : ward_(ward), thread_([this](const std::stop_token& stop) { watch(stop); }) {}
+      : ward_(ward), thread_(std::in_place, [this](const auto& nap) { watch(nap); }) {}
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
 
   /// On return, the GPU runs none of the rank's work, and never will.
-  void end() { thread_ = {}; }
+  void end() { thread_.reset(); }
 
  private:
-  void watch(const std::stop_token& stop);
+  void watch(const detail::NappingThread::Nap& nap);
   void look();
   void clear_gpu();
 
   Ward ward_;
   std::optional<Clock::time_point> failing_since_;
   bool reported_ = false;
-  std::jthread thread_;
+  std::optional<detail::NappingThread> thread_;
 };
 
 }  // namespace rankwise::nccl
