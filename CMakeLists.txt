@@ -12,7 +12,6 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
 endif()
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
-include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
@@ -53,10 +52,4 @@ if(RANKWISE_BUILD_TESTS)
   add_subdirectory(tests)
 endif()
 
-install(EXPORT rankwise-targets NAMESPACE rankwise::
-  DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/rankwise)
-write_basic_package_version_file(rankwise-config-version.cmake COMPATIBILITY AnyNewerVersion)
-configure_file(cmake/rankwise-config.cmake.in rankwise-config.cmake @ONLY)
-install(FILES
-  ${PROJECT_BINARY_DIR}/rankwise-config.cmake ${PROJECT_BINARY_DIR}/rankwise-config-version.cmake
-  DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/rankwise)
+include(cmake/Package.cmake)

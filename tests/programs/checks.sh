@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by the shell tests: a scratch folder as the working directory, and two checks.
+# Sourced by the shell tests: a scratch folder as the working directory, and checks.
 set -euo pipefail
 
 scratch=$(mktemp -d)
@@ -23,4 +23,10 @@ exits() {
 # says TEXT [COUNT]: that many lines of $output (one, by default) hold the text.
 says() {
   [[ $(grep -cF -- "$1" <<<"$output") == "${2:-1}" ]] || fail "expected ${2:-1} line(s) with: $1"
+}
+
+# needs_data: sets $data to Fashion-MNIST's folder. Without one, it skips the test, except in CI.
+needs_data() {
+  data=${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist}
+  [[ -d $data || -n ${CI:-} ]] || exit 77
 }

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # The training example, on the real data. With "full", also its default run.
 rankwise=$1 example=$2 extent=${3:-short}
-data=${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist}
-train=("$example" --data "$data")
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "$0")/checks.sh"
+needs_data
+train=("$example" --data "$data")
 
 last_line() { tail -n 1 <<<"$output"; }
 

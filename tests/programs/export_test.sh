@@ -3,12 +3,12 @@
 source_tree=$1 rankwise=$2 example=$3
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "$0")/checks.sh"
+needs_data
 
 export PYTHONPATH=$source_tree/build/python
 if [[ -z ${CI:-} ]] && ! python3 -c 'import numpy, safetensors'; then exit 77; fi
 
-RANKWISE_WORLD_SIZE=3 exits 0 "$example" --data "${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist}" \
-  --strategy sharded --steps 2 --checkpoint run
+RANKWISE_WORLD_SIZE=3 exits 0 "$example" --data "$data" --strategy sharded --steps 2 --checkpoint run
 weights=${output##*weights=}
 exits 0 "$rankwise" export run all.safetensors
 says 'wrote step 2 to all.safetensors'

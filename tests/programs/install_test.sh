@@ -1,33 +1,73 @@
 #!/usr/bin/env bash
-# Installs a build, and builds the README's program against it, outside the tree.
-source_tree=$1 build_tree=$2 compiler=$3
+# Users' projects outside the tree: the README's against an installation, and the tutorial's and a
+# backend against the archive that cpack makes.
+source_tree=$1 build_tree=$2
+export CXX=$3
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "$0")/checks.sh"
+# shellcheck source=tests/programs/pages.sh
+source "$(dirname "$0")/pages.sh"
+
+# start FOLDER: a new project, for a user whose ~/.local is that installation.
+start() {
+  export HOME=$scratch/$1
+  export PATH=$HOME/.local/bin:$PATH
+  cd "$HOME"
+}
 
 exits 0 cmake --install "$build_tree" --prefix "$PWD/first"
-mv first prefix # An installation can be moved.
-exits 0 prefix/bin/rankwise --version
-output=$(grep -rE '#include.*(detail/|boost|fmt|cuda|nccl|openssl)' prefix/include) &&
+mkdir readme
+mv first readme/.local # An installation can be moved.
+start readme
+output=$(grep -rE '#include.*(detail/|boost|fmt|cuda|nccl|openssl)' .local/include) &&
   fail "a public header includes a private one"
 
-mkdir project
-cp "$source_tree/tests/consumer/CMakeLists.txt" project
-# shellcheck disable=SC2016  # These backticks are Markdown's.
-sed -n '/^```cpp$/,/^```$/{/^```/!p}' "$source_tree/README.md" >project/main.cpp
-(cd prefix/include && find rankwise -name '*.hpp' -printf '#include <%p>\n') >project/headers.cpp
-exits 0 cmake -S project -B build -DCMAKE_PREFIX_PATH="$PWD/prefix" -DCMAKE_CXX_COMPILER="$compiler"
+page=$source_tree/README.md
+unpack "$page"
+(cd .local/include && find rankwise -name '*.hpp' -printf '#include <%p>\n') >>app.cpp
+exits 0 cmake -B build
 exits 0 cmake --build build
-exits 0 prefix/bin/rankwise run -n 4 -- build/consumer
-says 'sum = 10' 4
+exits 1 build/ring_test
+shows "$page" 'deadlock:'
+ln -s .local/share/rankwise/configs build/app .
+exits 0 bash -ec "$(block "$page" 'configs/sim4.json' | grep -v nccl)"
+says 'sum = 10' 8
 
 # Too little memory for the ranks' stacks is an error that says so. The program does not catch it.
-exits 134 bash -c 'ulimit -c 0 -s 8192 -v 400000; RANKWISE_WORLD_SIZE=200 exec build/consumer'
+exits 134 bash -c 'ulimit -c 0 -s 8192 -v 400000; RANKWISE_WORLD_SIZE=200 exec ./app'
 says '200 ranks need a thread each, but the system allowed only'
 
 # ThreadSanitizer sees how ranks take turns, though the library was built without it.
-exits 0 cmake -S project -B tsan -DCMAKE_PREFIX_PATH="$PWD/prefix" -DCMAKE_CXX_COMPILER="$compiler" \
-  -DCMAKE_CXX_FLAGS=-fsanitize=thread
-exits 0 cmake --build tsan
-exits 0 prefix/bin/rankwise run --config "$source_tree/configs/sim4.json" -- tsan/consumer
+exits 0 cmake -B tsan -DCMAKE_CXX_FLAGS=-fsanitize=thread
+exits 0 cmake --build tsan --target app
+for _ in {1..20}; do # Some orders of the threads are rare.
+  exits 0 rankwise run --config configs/sim4.json -- tsan/app
+  says 'sum = 10' 4
+done
+
+cd "$scratch"
+exits 0 cpack --config "$build_tree/CPackConfig.cmake" -B archive
+rm -r readme
+mkdir -p tutorial/.local
+tar -xf archive/rankwise-*.tar.gz --strip-components 1 -C tutorial/.local
+start tutorial
+
+page=$source_tree/docs/tutorial.md
+unpack "$page"
+follows 1 "$page" 'build/fit_test'
+shows "$page" 'deadlock:'
+block "$page" '+++ fit.hpp' | git apply -p0
+follows 0 "$page" 'build/fit_test'
+follows 0 "$page" 'world.json -- build/fit'
+says 'w = 2.99999999'
+simulated=$output
+follows 0 "$page" 'rankwise report'
+shows "$page" 'ranks on sim'
+follows 0 "$page" 'sed -i'
+[[ $output == "$simulated" ]] || fail "the simulator gave $simulated"
+
+exits 0 cmake -S "$source_tree/examples/own_backend" -B own
+exits 0 cmake --build own
+exits 0 own/own_backend
 says 'sum = 10' 4
 echo "all passed"

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # The example that trains on a mesh, against itself on one rank.
 rankwise=$1
-train=("$2" --data "${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist}")
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "$0")/checks.sh"
+needs_data
+train=("$2" --data "$data")
 
 # Split sums round differently, so the loss and the accuracy are compared after a few steps.
 echo '{"mesh": {"dp": 1, "pp": 1, "tp": 1}}' >one.json

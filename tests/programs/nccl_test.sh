@@ -9,8 +9,9 @@ mkdir post
 export DOUBLE_FOLDER=$PWD/post DOUBLE_ONE_QUEUE=1
 
 if [[ $extent == rehearsal ]]; then
+  needs_data
   mkdir bin
-  ln -s "${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist}" data
+  ln -s "$data" data
   ln -s "$bin/rankwise" bin
   for program in conformance_tests training_tests rank_program train_fashion bench_nccl; do
     ln -s "$bin/${program}_on_double" "bin/$program"

@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # The training example is killed at random, and resumed on other worlds, strategies and backends.
 rankwise=$1
-train=("$2" --data "${FASHION_MNIST_DIR:-/usr/share/datasets/fashion-mnist}")
-saving=("${train[@]}" --checkpoint run --checkpoint-every 1) # So most kills fall within a save.
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "$0")/checks.sh"
+needs_data
+train=("$2" --data "$data")
+saving=("${train[@]}" --checkpoint run --checkpoint-every 1) # So most kills fall within a save.
 
 latest() { find run -maxdepth 1 -name '*-step-*' 2>/dev/null | sed 's/.*-step-//' | sort -n | tail -n 1; }
 
