@@ -10,7 +10,6 @@
 #include "rankwise/detail/config_support.hpp"
 #include "rankwise/detail/launcher.hpp"
 #include "rankwise/detail/units.hpp"
-#include "rankwise/errors.hpp"
 #include "rankwise/train/checkpoints.hpp"
 #include "report.hpp"
 
@@ -26,16 +25,6 @@ rankwise::Config resolved_for_check(const rankwise::Config& config) {
   resolved.world_size.reset();
   resolved.mesh = config.mesh;
   return resolved;
-}
-
-void check_config(const std::string& file) {
-  using namespace rankwise;
-  const Config config = Config::load(file);
-  try {
-    cli::print(resolved_for_check(config).to_json() + "\n");
-  } catch (const ConfigError& error) {
-    throw ConfigError(fmt::format("{}: {}", file, error.what()));
-  }
 }
 
 /// In decimal digits, where CLI11 would take 010 for 8.
@@ -133,7 +122,8 @@ int dispatch(int argc, char** argv) {
                             : end;
   CLI11_PARSE(app, static_cast<int>(dashes - argv), argv);
 
-  if (*check) check_config(file);
+  if (*check)
+    rankwise::cli::print(resolved_for_check(rankwise::Config::load(file)).to_json() + "\n");
   if (*timing) rankwise::cli::run_bench(bench);
   if (*calibrate) rankwise::cli::calibrate(calibration);
   if (*report) rankwise::cli::report(file, svg);

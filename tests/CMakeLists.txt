@@ -87,11 +87,13 @@ rankwise_test_program(unit_tests
   unit/fold_test.cpp unit/fuzz_files_test.cpp unit/fuzz_wire_test.cpp unit/gpu_failure_test.cpp
   unit/launcher_test.cpp unit/link_test.cpp unit/property_test.cpp unit/race_test.cpp
   unit/rendezvous_test.cpp unit/schema_test.cpp unit/sim_test.cpp unit/stream_test.cpp
-  unit/symmetric_test.cpp unit/tensor_test.cpp unit/trace_test.cpp)
-target_include_directories(unit_tests PRIVATE ${PROJECT_SOURCE_DIR}/backends/tcp/src)
+  unit/symmetric_test.cpp unit/tensor_test.cpp unit/trace_test.cpp
+  ${PROJECT_SOURCE_DIR}/examples/support/dataset.cpp)
+target_include_directories(unit_tests PRIVATE
+  ${PROJECT_SOURCE_DIR}/backends/tcp/src ${PROJECT_SOURCE_DIR}/examples/support)
 target_compile_definitions(unit_tests PRIVATE RANKWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(unit_tests PRIVATE rankwise_tools rankwise::tcp Boost::headers dlpack::dlpack
-  nlohmann_json::nlohmann_json rapidcheck)
+  nlohmann_json::nlohmann_json rapidcheck ZLIB::ZLIB)
 set(suites config fuzz gpu property sim tcp timing)
 foreach(suite IN LISTS suites)
   rankwise_test(unit.${suite} unit_tests --test-suite=${suite})

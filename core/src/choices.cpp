@@ -4,12 +4,25 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <utility>
 
 #include "rankwise/detail/text.hpp"
 
 namespace rankwise::detail {
 namespace {
+
+/// By their letters, "gpu" would lead to "cpu", and "ranks" to "rank".
+constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kNamesElsewhere{{
+    {"gpu", "cuda"},
+    {"gloo", "tcp"},
+    {"ranks", "world_size"},
+    {"nranks", "world_size"},
+    {"num_ranks", "world_size"},
+    {"nproc", "world_size"},
+    {"nprocs", "world_size"},
+}};
 
 /// The fewest letters to add, drop, change or swap with a neighbour.
 std::size_t edit_distance(std::string_view a, std::string_view b) {
@@ -49,9 +62,8 @@ std::optional<std::size_t> find_choice(std::string_view word, const Choices& cho
 
 std::string suggestion(std::string_view word, const Choices& choices) {
   std::string typed = folded(word.substr(0, 100));
-  // Their names elsewhere. By its letters, "gpu" would lead to "cpu".
-  if (typed == "gpu") typed = "cuda";
-  if (typed == "gloo") typed = "tcp";
+  for (const auto& [theirs, ours] : kNamesElsewhere)
+    if (typed == theirs && find_choice(ours, choices)) typed = ours;
   const std::size_t near = 2 * typed.size() / 5;
   const auto distance = [&](const std::string& choice) {
     const std::string fits = folded(choice);

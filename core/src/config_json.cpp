@@ -40,7 +40,7 @@ void read(const Value& value, std::vector<Fault>& faults) {
 
 void read(const Value& value, std::vector<Mesh::Axis>& axes) {
   for (const auto& [name, size] : value.members())
-    axes.push_back({name, size.whole_number(-1, detail::kMaxWorldSize)});
+    if (value.find(name)) axes.push_back({name, size.whole_number(-1, detail::kMaxWorldSize)});
 }
 
 Value::Readers readers_of(Config::Sim& sim, const fs::path& folder) {
@@ -102,6 +102,13 @@ void require_trace_apart(const Config& config, const fs::path& input) {
   throw ConfigError(fmt::format("\"trace\" would overwrite {}; name another file", input.string()));
 }
 
+/// Where a file really lies, as that behind /dev/stdin. Empty for a pipe, as from <(...).
+fs::path home_of(const fs::path& file) {
+  std::error_code nowhere;
+  if (!is_regular_file(file, nowhere)) return {};
+  return is_symlink(file, nowhere) ? canonical(file, nowhere) : absolute(file);
+}
+
 /// `file` is empty for a config that is in none.
 Config read_config(std::string_view bytes, Backends backends, const fs::path& file) {
   const nlohmann::ordered_json json = detail::parse_json(bytes);
@@ -127,9 +134,9 @@ Config Config::parse(std::string_view json, Backends backends) {
 Config Config::load(const fs::path& file, Backends backends) {
   try {
     const std::string bytes = detail::read_bytes(file, detail::kMaxJsonBytes);
-    std::error_code unknown;  // A pipe, as from <(...), lies in no folder.
-    return read_config(bytes, std::move(backends),
-                       is_regular_file(file, unknown) ? absolute(file) : fs::path());
+    Config config = read_config(bytes, std::move(backends), home_of(file));
+    config.source = file.string();
+    return config;
   } catch (const ConfigError& error) {
     throw ConfigError(fmt::format("{}: {}", file.string(), error.what()));
   }

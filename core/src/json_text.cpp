@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <boost/locale/encoding_utf.hpp>
 #include <set>
 #include <span>
 #include <vector>
@@ -22,7 +23,7 @@ constexpr std::size_t kMaxKeys = 256;  // Keeping their order takes quadratic ti
 /// The length of the comment with which `rest` begins. One without an end is the parser's to find.
 std::size_t comment_length(std::string_view rest) {
   if (rest.starts_with("//") || rest.starts_with('#'))
-    return std::min(rest.find_first_of("\r\n"), rest.size());
+    return std::min(rest.find('\n'), rest.size());
   const std::size_t end = rest.starts_with("/*") ? rest.find("*/", 2) : std::string_view::npos;
   return end == std::string_view::npos ? 0 : end + 2;
 }
@@ -45,21 +46,56 @@ void blank_out_extras(std::string& text) {
   }
 }
 
-/// Follows the parser, to stop it at a limit or a repeated key.
-class Nesting {
+/// What the parser has against `text`, of which it has read `done` bytes.
+std::string syntax_error(std::string_view text, std::size_t done, std::string_view what) {
+  const std::string_view before = text.substr(0, done - 1);
+  const std::string_view rest = text.substr(before.size());
+  std::string_view hint;
+  if (what.find("UTF-8 byte") != std::string_view::npos) hint = "; save the file as UTF-8";
+  if (rest.starts_with('\'') || rest.starts_with("\u201c") || rest.starts_with("\u201e"))
+    hint = "; keys and texts stand in straight double quotes";
+
+  // It begins "[json.exception.parse_error.101] parse error at line 1, column 2: ".
+  what.remove_prefix(what.find(what.find("] parse error") == std::string_view::npos ? "] " : ": ") +
+                     2);
+  const std::string whole_characters = boost::locale::conv::utf_to_utf<char>(std::string(what));
+  return fmt::format("not valid JSON at line {}, column {}: {}{}",
+                     std::ranges::count(before, '\n') + 1, done - (before.rfind('\n') + 1),
+                     shorten(whole_characters, 300), hint);
+}
+
+/// A first pass of the parser, which builds nothing. It throws at a limit, a repeated key or an
+/// error of syntax.
+class Checker final : public Json::json_sax_t {
  public:
-  bool operator()(int /*depth*/, Json::parse_event_t event, const Json& parsed) {
-    using enum Json::parse_event_t;
-    if (event == key) note_key(parsed.get<std::string>());
-    if (event == object_end || event == array_end) levels_.pop_back();
-    if (event == object_start || event == array_start) {
-      if (levels_.size() == kMaxDepth)
-        throw ConfigError(fmt::format("a config nests at most {} deep", kMaxDepth));
-      levels_.emplace_back();
-    } else if (event != key && !levels_.empty()) {
-      ++levels_.back().values;
-    }
+  explicit Checker(std::string_view text) : text_(text) {}
+
+  bool null() override { return count_value(); }
+  bool boolean(bool /*value*/) override { return count_value(); }
+  bool number_integer(std::int64_t /*value*/) override { return count_value(); }
+  bool number_unsigned(std::uint64_t /*value*/) override { return count_value(); }
+  bool number_float(double /*value*/, const std::string& /*text*/) override {
+    return count_value();
+  }
+  bool string(std::string& /*value*/) override { return count_value(); }
+  bool binary(Json::binary_t& /*value*/) override { return count_value(); }
+  bool start_object(std::size_t /*size*/) override { return enter(); }
+  bool start_array(std::size_t /*size*/) override { return enter(); }
+  bool end_object() override { return leave(); }
+  bool end_array() override { return leave(); }
+
+  bool key(std::string& name) override {
+    Level& level = levels_.back();
+    if (!level.keys.insert(level.key = name).second)
+      throw ConfigError(fmt::format("the key {} stands twice", shorten(quote(path()), 80)));
+    if (level.keys.size() > kMaxKeys)
+      throw ConfigError(fmt::format("an object has at most {} keys", kMaxKeys));
     return true;
+  }
+
+  bool parse_error(std::size_t done, const std::string& /*token*/,
+                   const Json::exception& error) override {
+    throw ConfigError(syntax_error(text_, done, error.what()));
   }
 
  private:
@@ -69,12 +105,21 @@ class Nesting {
     std::size_t values = 0;
   };
 
-  void note_key(const std::string& name) {
-    Level& level = levels_.back();
-    if (!level.keys.insert(level.key = name).second)
-      throw ConfigError(fmt::format("the key {} stands twice", shorten(quote(path()), 80)));
-    if (level.keys.size() > kMaxKeys)
-      throw ConfigError(fmt::format("an object has at most {} keys", kMaxKeys));
+  bool count_value() {
+    if (!levels_.empty()) ++levels_.back().values;
+    return true;
+  }
+
+  bool enter() {
+    if (levels_.size() == kMaxDepth)
+      throw ConfigError(fmt::format("a config nests at most {} deep", kMaxDepth));
+    levels_.emplace_back();
+    return true;
+  }
+
+  bool leave() {
+    levels_.pop_back();
+    return count_value();
   }
 
   std::string path() const {
@@ -84,6 +129,7 @@ class Nesting {
     return text;
   }
 
+  std::string_view text_;
   std::vector<Level> levels_;
 };
 
@@ -95,13 +141,15 @@ Json parse_json(std::string_view bytes) {
   // The parser would take a NUL for the end of the text, and drop the rest in silence.
   if (text.find('\0') != std::string::npos)
     throw ConfigError("the config holds a NUL byte; save it as UTF-8 text");
+  for (std::size_t at = 0; at < text.size(); ++at)  // A lone CR ends a line too.
+    if (text[at] == '\r' && text[at + 1] != '\n') text[at] = '\n';
   blank_out_extras(text);
-  try {
-    return Json::parse(text, Nesting(), /*allow_exceptions=*/true, /*ignore_comments=*/true);
-  } catch (const Json::exception& error) {
-    const std::string what = error.what();  // "[json.exception.parse_error.101] parse error at..."
-    throw ConfigError("not valid JSON: " + shorten(what.substr(what.find(' ') + 1), 300));
-  }
+
+  // One pass with a callback would take quadratic time in a list of objects.
+  Checker checker(text);
+  Json::sax_parse(text, &checker, Json::input_format_t::json, /*strict=*/true,
+                  /*ignore_comments=*/true);
+  return Json::parse(text, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
 }
 
 std::string dump_json(const Json& json, int indent) {

@@ -26,6 +26,26 @@ void adopt(std::optional<int>& field, std::string_view key, std::optional<int> v
   if (value) field = value;
 }
 
+/// Fills in the size, the rank and the backend, and checks the rest of the config against them.
+void complete(Config& config, const std::optional<JobPlace>& job_place,
+              std::optional<int> threads) {
+  adopt(config.world_size, "world_size", threads, "RANKWISE_WORLD_SIZE");
+  if (job_place) {
+    adopt(config.world_size, "world_size", job_place->size, job_place->size_variable);
+    adopt(config.rank, "rank", job_place->rank, job_place->rank_variable);
+  }
+  const int size = config.world_size.value_or(1);
+  config.world_size = size;
+  if (config.backend.empty()) config.backend = config.rank ? "tcp" : "sim";
+  validate(config);
+  if (config.backend == "sim" && config.rank && size > 1) {
+    throw ConfigError(
+        fmt::format("\"backend\" is \"sim\", which runs all ranks in one process, but this one is "
+                    "rank {} of {}; start one process, or use \"tcp\"",
+                    *config.rank, size));
+  }
+}
+
 JobPlace read_job_place(const Environment& environment, JobPlace job_place,
                         const std::string& local_size) {
   const std::optional<int> size =
@@ -102,26 +122,18 @@ std::optional<JobPlace> find_job_place(const Environment& environment) {
 
 Config resolve(Config config, const Environment& environment) {
   validate(config);
-  if (const std::optional<JobPlace> job_place = find_job_place(environment)) {
-    adopt(config.world_size, "world_size", job_place->size, job_place->size_variable);
-    adopt(config.rank, "rank", job_place->rank, job_place->rank_variable);
-  } else {
-    // How `rankwise run -n` reaches the simulator's one process.
-    adopt(config.world_size, "world_size",
-          read_number(environment, "RANKWISE_WORLD_SIZE", 1, kMaxWorldSize), "RANKWISE_WORLD_SIZE");
+  const std::optional<JobPlace> job_place = find_job_place(environment);
+  // How `rankwise run -n` reaches the simulator's one process.
+  const std::optional<int> threads =
+      job_place ? std::nullopt : read_number(environment, "RANKWISE_WORLD_SIZE", 1, kMaxWorldSize);
+  try {
+    complete(config, job_place, threads);
+  } catch (const ConfigError& error) {
+    if (config.source.empty()) throw;
+    throw ConfigError(fmt::format("{}: {}", config.source, error.what()));
   }
-  const int size = config.world_size.value_or(1);
-  config.world_size = size;
-  if (config.backend.empty()) config.backend = config.rank ? "tcp" : "sim";
-  validate(config);
-  if (!config.rank || size == 1) return config;
 
-  if (config.backend == "sim") {
-    throw ConfigError(
-        fmt::format("\"backend\" is \"sim\", which runs all ranks in one process, but this one is "
-                    "rank {} of {}; start one process, or use \"tcp\"",
-                    *config.rank, size));
-  }
+  if (!config.rank || config.world_size == 1) return config;
   if ((config.backend == "tcp" || config.backend == "nccl") && config.tcp.address.empty()) {
     const Venue venue = find_venue(config, environment);
     if (venue.ports.size() == 1 && !venue.is_store) {

@@ -73,9 +73,41 @@ TEST_CASE("paths count from the config's folder, and a trace replaces no input")
   CHECK(config.trace.is_absolute());
   simulate(config, [](ProcessGroup&) {});
   CHECK(std::filesystem::exists(scratch / "worlds/run.json"));
+  std::filesystem::create_symlink("worlds/w.json", scratch / "link.json");
+  CHECK(equivalent(Config::load(scratch / "link.json").trace, config.trace));
   CHECK(load("/elsewhere/run.json").trace == "/elsewhere/run.json");
   CHECK_FAILS(ConfigError, "\"trace\" would overwrite", load("w.json"));
   CHECK_FAILS(ConfigError, "\"trace\" would overwrite", load("../mine.json"));
+}
+
+TEST_CASE("an error of syntax has its line, and a hint at what the editor did") {
+  for (const std::string end : {"\n", "\r\n", "\r"}) {
+    CHECK_FAILS(ConfigError, "at line 3, column 14: number overflow parsing '1e999'",
+                Config::parse("{" + end + "// Huge." + end + " \"seed\": 1e999}"));
+  }
+  CHECK_FAILS(ConfigError, "at line 1, column 1: syntax error", Config::parse(""));
+  CHECK_FAILS(ConfigError,
+              "last read: '{; expected string literal; keys and texts stand in straight",
+              Config::parse("{\u201cseed\u201d: 1}"));
+  CHECK_FAILS(ConfigError, "straight double quotes", Config::parse("{'seed': 1}"));
+  CHECK_FAILS(ConfigError, "; save the file as UTF-8", Config::parse("{\"trace\": \"\xe9t\xe9\"}"));
+}
+
+TEST_CASE("other names for the number of ranks lead to ours") {
+  for (const std::string key : {"ranks", "num_ranks", "nproc"})
+    CHECK_FAILS(ConfigError, "did you mean \"world_size\"?", Config::parse("{\"" + key + "\": 4}"));
+  CHECK_FAILS(ConfigError, "did you mean \"rank\"?",
+              Config::parse(R"({"sim": {"faults": [{"ranks": 1}]}})"));
+}
+
+TEST_CASE("an error that only the world's size reveals names the file too") {
+  const Scratch scratch;
+  std::ofstream(scratch / "w.json")
+      << R"({"mesh": {"dp": -1, "tp": null}, "sim": {"faults": [{"kind": "crash", "rank": 3}]}})";
+  const Config config = Config::load(scratch / "w.json");
+  CHECK(config.mesh.size() == 1);
+  CHECK_FAILS(ConfigError, "w.json: \"sim.faults[0].rank\" is 3, but must be from 0 to 0",
+              simulate(config, [](ProcessGroup&) {}));
 }
 
 TEST_CASE("a file without an end is refused at the limit") {

@@ -2,6 +2,7 @@
 // on or throw its own kind of Error; the sanitizers watch for the rest.
 
 #include "analysis.hpp"
+#include "dataset.hpp"
 #include "fuzzing.hpp"
 #include "measurements.hpp"
 #include "rankwise/detail/launcher.hpp"
@@ -113,6 +114,26 @@ TEST_CASE("a spoiled trace is refused, or can be analysed and drawn") {
     CHECK(cli::timeline_svg(timeline, std::nullopt).ends_with("</svg>\n"));
   };
   fuzz<UsageError>(contents_of(config.trace), read, 4);
+}
+
+TEST_CASE("the examples' spoiled images and labels are refused, or fit each other") {
+  using namespace std::string_literals;
+  const std::string labels = "\0\0\x08\1\0\0\0\1\7"s;
+  const std::string images = "\0\0\x08\3\0\0\0\1\0\0\0\x1c\0\0\0\x1c"s + std::string(kPixels, ' ');
+  for (const std::string spoilt : {"train-labels-idx1-ubyte", "train-images-idx3-ubyte"}) {
+    const Scratch scratch;
+    for (const std::string set : {"train", "t10k"}) {
+      std::ofstream(scratch / (set + "-labels-idx1-ubyte")) << labels;
+      std::ofstream(scratch / (set + "-images-idx3-ubyte")) << images;
+    }
+    const auto read = [&](const std::string& bytes) {
+      std::ofstream(scratch / spoilt) << bytes;
+      const Images train = load_fashion(scratch / "").train;
+      CHECK(std::ssize(train.pixels) == train.size() * kPixels);
+      CHECK(std::ranges::max(train.labels) < kClasses);
+    };
+    fuzz<std::runtime_error>(contents_of(scratch / spoilt), read, 3);
+  }
 }
 
 TEST_SUITE_END();

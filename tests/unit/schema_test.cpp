@@ -53,6 +53,28 @@ void check_range(const Schema& node, const Place& place) {
     CHECK(objection_to(place, node[name]) == "");
     CHECK(objection_to(place, beyond(node[name], side)) != "");
   }
+  if (node.contains("exclusiveMinimum")) CHECK(objection_to(place, node["exclusiveMinimum"]) != "");
+  if (node.contains("not")) CHECK(objection_to(place, node["not"].at("const")) != "");
+}
+
+/// With ones for values, which is all that such objects need but for a fault's kind.
+void check_object(const Schema& node, const Place& place) {
+  Schema object = Schema::object();
+  if (node.contains("maxProperties")) {
+    while (object.size() < node["maxProperties"]) object[std::to_string(object.size())] = 1;
+    CHECK(objection_to(place, object) == "");
+    object["one more"] = 1;
+    CHECK(objection_to(place, object) != "");
+  }
+  if (!node.contains("properties")) return;
+  const Names required = node.value("required", Names());
+  for (const std::string& key : required) object[key] = key == "kind" ? Schema("crash") : Schema(1);
+  CHECK(objection_to(place, object) == "");
+  for (const std::string& key : required) {
+    Schema without = object;
+    without.erase(key);
+    CHECK(objection_to(place, without) != "");
+  }
 }
 
 /// Returns the number of keys that it has met.
@@ -60,6 +82,9 @@ int check_node(const Schema& root, Schema node, const Place& place) {
   INFO(place.to_string());
   if (node.contains("$ref")) node.update(root.at(Place(node["$ref"].get<std::string>().substr(1))));
   check_range(node, place);
+  check_object(node, place);
+  if (const Schema any = node.value("additionalProperties", Schema()); any.is_object())
+    check_range(any, place / "any");
   if (node.contains("enum"))
     CHECK(listed_in(objection_to(place, "???"), "one of ") == node["enum"].get<Names>());
   for (const Schema& example : node.value("examples", Schema::array()))

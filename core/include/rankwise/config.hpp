@@ -83,7 +83,8 @@ struct Config {
   Sim sim;
   Tcp tcp;
   Nccl nccl;
-  Backends backends;  ///< Outside backends, by the name that `backend` may then hold.
+  Backends backends;   ///< Outside backends, by the name that `backend` may then hold.
+  std::string source;  ///< The file that load() read, for errors that only the launcher reveals.
 
   /// From JSON as people write it. Paths in it count from the file's folder, or for parse() from
   /// the working one. Each throws a ConfigError that names the key, its value and what fits.
