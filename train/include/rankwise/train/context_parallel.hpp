@@ -27,6 +27,8 @@ class Halo {
  public:
   /// The width is at least 1.
   Halo(ProcessGroup group, std::int64_t width);
+  Halo(Halo&&) = default;
+  Halo& operator=(Halo&&) = default;
 
   /// Collective: fills the halo with the tokens before this member's, and zeros before the first.
   void forward(const Tensor& padded, CallSite site = Here::current()) const;
@@ -55,6 +57,8 @@ class Ring {
 
   /// `tokens` has each member's count. Left empty, all have as many.
   explicit Ring(ProcessGroup group, Rows tokens = {});
+  Ring(Ring&&) = default;
+  Ring& operator=(Ring&&) = default;
 
   /// Collective: calls `visit` once for each member. The blocks have a row for each token.
   void forward(const Tensors& blocks, const Forward& visit, CallSite site = Here::current());

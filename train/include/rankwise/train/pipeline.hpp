@@ -51,6 +51,8 @@ class Pipeline {
  public:
   /// Collective: all members give the same schedule.
   Pipeline(ProcessGroup group, const Schedule& schedule, CallSite site = Here::current());
+  Pipeline(Pipeline&&) = default;
+  Pipeline& operator=(Pipeline&&) = default;
 
   /// Collective, also over the replicas of this stage: Replicas::compute_gradients(), with the
   /// stage's `backward` as its callback. The micro-batches have the replicas' numbers.

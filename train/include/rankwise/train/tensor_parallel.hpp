@@ -32,6 +32,8 @@ class TensorParallel {
 
  public:
   explicit TensorParallel(ProcessGroup group, TensorParallelOptions options = {});
+  TensorParallel(TensorParallel&&) = default;
+  TensorParallel& operator=(TensorParallel&&) = default;
 
   /// This member's block of a tensor that is split along that dimension. `granule` indices, such
   /// as one attention head's, stay together.
