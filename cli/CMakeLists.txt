@@ -11,6 +11,7 @@ rankwise_executable(rankwise_cli bench.cpp job.cpp main.cpp processes.cpp relay.
 target_link_libraries(rankwise_cli PRIVATE rankwise_tools Boost::headers CLI11::CLI11 OpenSSL::Crypto)
 target_compile_definitions(rankwise_cli PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 target_compile_options(rankwise_cli PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
-set_target_properties(rankwise_cli PROPERTIES OUTPUT_NAME rankwise)
+# Once installed, it still finds the libraries of a module or a conda environment.
+set_target_properties(rankwise_cli PROPERTIES OUTPUT_NAME rankwise INSTALL_RPATH_USE_LINK_PATH ON)
 rankwise_release_level(-O1 rankwise_cli rankwise_tools)
 install(TARGETS rankwise_cli)

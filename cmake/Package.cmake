@@ -8,8 +8,9 @@ configure_file(cmake/rankwise-config.cmake.in rankwise-config.cmake @ONLY)
 install(FILES
   ${PROJECT_BINARY_DIR}/rankwise-config.cmake ${PROJECT_BINARY_DIR}/rankwise-config-version.cmake
   DESTINATION ${package_folder})
+# overlap.json is an example's, and would put its trace into the installation.
 install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/rankwise
-  PATTERN *.trace.json EXCLUDE)
+  PATTERN *.trace.json EXCLUDE PATTERN overlap.json EXCLUDE)
 
 if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_GENERATOR TGZ)

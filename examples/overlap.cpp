@@ -1,7 +1,7 @@
 // Does the overlap work? Two steps of data-parallel training, as declared compute and tensors
 // without data. Each layer's gradients are reduced while the backward pass goes on.
 //
-//   overlap configs/overlap.json && rankwise report overlap.trace.json --svg overlap.svg
+//   overlap configs/overlap.json && rankwise report configs/overlap.trace.json --svg overlap.svg
 
 #include <cstdio>
 #include <rankwise/rankwise.hpp>

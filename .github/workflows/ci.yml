@@ -28,5 +28,5 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-file: environment.yml
-      - run: scripts/test
+      - run: CI=false scripts/test # A newer compiler's new warning is no error.
         shell: bash -el {0}

@@ -6,7 +6,6 @@
 #include <condition_variable>
 #include <list>
 #include <mutex>
-#include <rankwise/primitive.hpp>
 #include <tuple>
 #include <utility>
 

@@ -46,7 +46,7 @@ TEST_CASE("a deadlock is reported long before the timeout, in the simulator's wo
 }
 
 TEST_CASE("a mismatch shows every member, in the simulator's words") {
-  if (outside_backend()) return;  // There it shows the pair that met.
+  if (chosen_backend() == "mailbox") return;  // There it shows the pair that met.
   check_same_words<MismatchError>(
       5, {[](ProcessGroup& world) {
         world.allreduce(Tensor::zeros({world.rank() == 3 ? 409'600 : 409'598}));

@@ -29,12 +29,11 @@ exits 0 cmake -B build
 exits 0 cmake --build build
 exits 1 build/ring_test
 shows "$page" 'deadlock:'
-ln -s .local/share/rankwise/configs build/app .
 exits 0 bash -ec "$(block "$page" 'configs/sim4.json' | grep -v nccl)"
 says 'sum = 10' 8
 
 # Too little memory for the ranks' stacks is an error that says so. The program does not catch it.
-exits 134 bash -c 'ulimit -c 0 -s 8192 -v 400000; RANKWISE_WORLD_SIZE=200 exec ./app'
+exits 134 bash -c 'ulimit -c 0 -s 8192 -v 400000; RANKWISE_WORLD_SIZE=200 exec build/app'
 says '200 ranks need a thread each, but the system allowed only'
 
 # ThreadSanitizer sees how ranks take turns, though the library was built without it.
