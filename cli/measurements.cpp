@@ -96,7 +96,7 @@ std::vector<Measurement> read_table(const std::vector<std::string_view>& lines) 
     std::vector<std::string_view> cells = cells_of(lines[i]);
     if (is_heading(cells)) {
       heading = std::move(cells);
-    } else if (!heading.empty() && !words_of(lines[i]).empty()) {
+    } else if (!heading.empty() && !std::ranges::all_of(cells, &std::string_view::empty)) {
       try {
         rows.push_back(Row(heading, cells).measurement());
       } catch (const UsageError& error) {
@@ -135,7 +135,9 @@ std::vector<Measurement> read_measurements(const std::string& file, std::optiona
     std::vector<Measurement> rows = table ? read_table(lines) : read_nccl_log(text, op);
     if (rows.empty()) {
       throw UsageError(
-          "it holds no timings; give nccl-tests' output, or that of `rankwise bench --csv`");
+          "it holds no timings; give nccl-tests' output, or a table like that of `rankwise bench "
+          "--csv`: commas between the cells, LF or CRLF between the lines, and a heading with "
+          "time_us");
     }
     std::erase_if(rows, [](const Measurement& row) { return row.ranks == 1; });
     if (rows.empty()) throw UsageError("its runs have one rank, which says nothing about any link");

@@ -112,13 +112,14 @@ TEST_CASE("a run's ranks are those of rank 0's group, and none of a run that cra
 
 TEST_CASE("tables, and what is wrong with a file") {
   const std::string heading = "op,ranks,bytes,time_us,algbw_GBps,busbw_GBps\n";
-  CHECK(read_back(heading + "sendrecv,2,8,1.5,0,0\n\n" + heading +
+  CHECK(read_back(heading + "sendrecv,2,8,1.5,0,0\n\n,,,,,\n" + heading +
                   "barrier,4,0,9,0,0\nreduce,1,8,0,0,0\n") ==
         "sendrecv 2/0 8B 1.5us; barrier 4/0 0B 9us; ");
   CHECK(read_back("op,nodes,ranks_per_node,bytes,time_us\r\nall_gather, 3, 2, 64, 7\r\n") ==
         "allgather 6/2 64B 7us; ");
   for (const auto& [text, error] : std::vector<std::pair<std::string, std::string>>{
            {"", "it holds no timings"},
+           {"op;ranks;bytes;time_us\nallreduce;2;8;1,5\n", "commas between the cells"},
            {heading + "allreduce,1,8,1,0,0\n", "its runs have one rank"},
            {heading + "allreduce,2,8\n", "line 2: it has 3 cells"},
            {heading + "sum,2,8,1,0,0\n", "line 2: op is \"sum\""},
