@@ -7,7 +7,7 @@
 namespace rankwise::sim {
 
 /// Fills memory that must not be read yet, so that no early read can pass by luck. `flavor` picks
-/// the bits.
+/// the bits. Neighbours differ, except bools, so that moving elements about changes the memory.
 void poison(const Tensor& tensor, std::uint64_t flavor);
 
 }  // namespace rankwise::sim

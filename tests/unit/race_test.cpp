@@ -1,5 +1,6 @@
 // Buffers that are touched between an i-call and its wait, on the simulator.
 
+#include <algorithm>
 #include <cmath>
 
 #include "testing.hpp"
@@ -45,13 +46,14 @@ TEST_CASE("an output that is written, behind a handle that is tested or dropped"
 TEST_CASE("an output holds poison until the wait, even long after the call has ended") {
   simulate(2, [](ProcessGroup& world) {
     for (const DType dtype : {DType::Float16, DType::BFloat16, DType::Float32, DType::Float64}) {
-      const Tensor data = tensor({1, 2}).to(dtype);
+      const Tensor data = Tensor::full({1000}, 2).to(dtype);
       CommHandle handle = world.iallreduce(data);
       world.elapse(1s);
       world.barrier();
-      CHECK(std::isnan(data.to(DType::Float64).to_vector<double>()[1]));
+      CHECK(std::ranges::all_of(data.to(DType::Float64).to_vector<double>(),
+                                [](double value) { return std::isnan(value); }));
       handle.wait();
-      CHECK(same_bits(data, tensor({2, 4}).to(dtype)));
+      CHECK(same_bits(data, Tensor::full({1000}, 4).to(dtype)));
     }
     const Tensor data = tensor({5});
     const CommHandle handle = world.ibroadcast(data, 0);
@@ -93,6 +95,21 @@ TEST_CASE("arithmetic on an output is a write, though it leaves a NaN") {
   scales(1.0);
   scales(Float16(1));
   scales(BFloat16(1));
+}
+
+TEST_CASE("sorting or reversing an output is a write") {
+  const auto reorders = [](std::int64_t count, auto zero, auto reorder) {
+    CHECK_FAILS(RaceError, "rank 0 wrote", simulate(1, [&](ProcessGroup& world) {
+                  const Tensor data = Tensor::full({count}, zero);
+                  const CommHandle handle = world.iallreduce(data);
+                  reorder(data.values<decltype(zero)>());
+                }));
+  };
+  for (const std::int64_t count : {4, 61, 1000}) {
+    reorders(count, 0, std::ranges::sort);
+    reorders(count, std::uint8_t{0}, std::ranges::reverse);
+    reorders(count, 0.0F, std::ranges::reverse);
+  }
 }
 
 TEST_CASE("an output in flight passes neither require_same nor check_finite") {
