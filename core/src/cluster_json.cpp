@@ -17,14 +17,14 @@ int count_in(const JsonValue& value) { return value.whole_number(1, detail::kMax
 
 void read_link(const JsonValue& value, Cluster::Link& link) {
   value.read_object({{"bandwidth", [&](const JsonValue& v) { link.bandwidth = v.bandwidth(); }},
-                     {"latency", [&](const JsonValue& v) { link.latency = v.duration(); }}});
+                     {"latency", [&](const JsonValue& v) { link.latency = v.latency(); }}});
 }
 
 void read_rack(const JsonValue& value, Cluster::Rack& rack) {
   value.read_object(
       {{"nodes", [&](const JsonValue& v) { rack.nodes = count_in(v); }},
        {"oversubscription", [&](const JsonValue& v) { rack.oversubscription = v.number(); }},
-       {"latency", [&](const JsonValue& v) { rack.latency = v.duration(); }}});
+       {"latency", [&](const JsonValue& v) { rack.latency = v.latency(); }}});
   value.require_key("nodes");
 }
 
@@ -85,7 +85,7 @@ nlohmann::ordered_json link_json(const Cluster::Link& link, bool in_bits) {
 
 Cluster detail::read_cluster(const JsonValue& value, const std::filesystem::path& folder) {
   if (!value.is_text()) return read_object(value);
-  const std::string name = value.text();
+  const std::string name = value.file_name();
   try {
     return Cluster::named(name, folder);
   } catch (const ConfigError& error) {

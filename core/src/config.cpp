@@ -51,7 +51,7 @@ void validate_keys(const Fault& fault, const std::string& path) {
   }
 }
 
-void validate(const Fault& fault, const std::string& path, int size) {
+void validate_fault(const Fault& fault, const std::string& path, int size) {
   validate_keys(fault, path);
   const std::string ranks = fmt::format("from 0 to {}", size - 1);
   require_value(fault.rank >= 0 && fault.rank < size, path + ".rank", fault.rank, ranks);
@@ -68,7 +68,7 @@ void validate(const Fault& fault, const std::string& path, int size) {
   require_value(factor >= 1 && factor <= 1e9, path + ".factor", factor, "from 1 to 1e9");
 }
 
-void validate(const Config::Sim& sim, int size) {
+void validate_sim(const Config::Sim& sim, int size) {
   detail::validate(sim.cluster, "sim.cluster.");
   const int per_node = ranks_per_node(sim);
   require_value(per_node >= 1 && per_node <= kMaxWorldSize, "sim.ranks_per_node", per_node,
@@ -77,7 +77,7 @@ void validate(const Config::Sim& sim, int size) {
   require_value(sim.stuck_after >= 1ms && sim.stuck_after <= 10'000h, "sim.stuck_after",
                 format_duration(sim.stuck_after), "from 1ms to 10000h");
   for (std::size_t i = 0; i < sim.faults.size(); ++i) {
-    validate(sim.faults[i], fmt::format("sim.faults[{}]", i), size);
+    validate_fault(sim.faults[i], fmt::format("sim.faults[{}]", i), size);
   }
 }
 
@@ -123,7 +123,7 @@ void validate(const Config& config) {
   }
 
   // Another backend may run the same file on fewer ranks than its faults name.
-  validate(config.sim, config.backend == "sim" ? size : kMaxWorldSize);
+  validate_sim(config.sim, config.backend == "sim" ? size : kMaxWorldSize);
   if (config.backend == "sim") require_room(config.sim, config.world_size.value_or(1));
   const std::int64_t least = kLeastTraceBytes * config.world_size.value_or(1);
   require_value(config.trace.empty() || config.trace_limit >= least, "trace_limit",

@@ -66,7 +66,26 @@ Value::Readers readers_of(Config::Nccl& nccl) {
           {"copy_transfers", [&](const Value& v) { nccl.copy_transfers = v.boolean(); }}};
 }
 
+/// A section's key that stands at the top, bare or as the manual writes it.
+void refuse_outside(const Value& top, const std::string& section, const std::string& key) {
+  for (const std::string& typed : {key, fmt::format("{}.{}", section, key)}) {
+    if (!top.find(typed)) continue;
+    throw ConfigError(
+        fmt::format(R"(unknown key "{}"; did you mean "{}": {{"{}": ...}}?)", typed, section, key));
+  }
+}
+
+void refuse_cluster(const Value& top) {
+  for (const char* key : {"like", "link", "nic"}) {
+    if (!top.find(key)) continue;
+    throw ConfigError(fmt::format(
+        R"("{}" is a cluster's key; a config names a cluster file by "sim": {{"cluster": FILE}})",
+        key));
+  }
+}
+
 void read(const Value& value, Config& config, const fs::path& folder) {
+  refuse_cluster(value);
   constexpr int kMost = detail::kMaxWorldSize;
   const detail::Choices backends = detail::backend_names(config.backends);
   Value::Readers readers{
@@ -79,7 +98,7 @@ void read(const Value& value, Config& config, const fs::path& folder) {
       {"device", [&](const Value& v) { config.device = v.word(detail::device_names()); }},
       {"mesh", [&](const Value& v) { read(v, config.mesh); }},
       {"check_finite", [&](const Value& v) { config.check_finite = v.boolean(); }},
-      {"trace", [&](const Value& v) { config.trace = folder / v.text(); }},
+      {"trace", [&](const Value& v) { config.trace = folder / v.file_name(); }},
       {"trace_limit", [&](const Value& v) { config.trace_limit = v.bytes(); }},
   };
   const std::map<std::string, Value::Readers> sections{{"sim", readers_of(config.sim, folder)},
@@ -87,11 +106,7 @@ void read(const Value& value, Config& config, const fs::path& folder) {
                                                        {"nccl", readers_of(config.nccl)}};
   for (const auto& section : sections) {
     readers[section.first] = [&](const Value& v) { v.read_object(section.second); };
-    for (const auto& [key, reader] : section.second) {
-      if (!value.find(key)) continue;
-      throw ConfigError(fmt::format(R"(unknown key "{0}"; did you mean "{1}": {{"{0}": ...}}?)",
-                                    key, section.first));
-    }
+    for (const auto& [key, reader] : section.second) refuse_outside(value, section.first, key);
   }
   value.read_object(readers);
 }
@@ -121,7 +136,7 @@ Config read_config(std::string_view bytes, Backends backends, const fs::path& fi
   require_trace_apart(config, file);
   const std::optional<Value> sim = value.find("sim");
   if (const auto cluster = sim ? sim->find("cluster") : std::nullopt; cluster && cluster->is_text())
-    require_trace_apart(config, file.parent_path() / cluster->text());
+    require_trace_apart(config, file.parent_path() / cluster->file_name());
   return config;
 }
 

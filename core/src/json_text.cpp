@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <boost/locale/encoding_utf.hpp>
+#include <locale>
 #include <set>
 #include <span>
 #include <vector>
@@ -28,6 +29,13 @@ std::size_t comment_length(std::string_view rest) {
   return end == std::string_view::npos ? 0 : end + 2;
 }
 
+/// At or past the end if there is none.
+std::size_t closing_quote(std::string_view text, std::size_t opening) {
+  std::size_t at = opening + 1;
+  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
+  return at;
+}
+
 /// Turns comments and trailing commas into blanks, which keeps the lines and columns of errors.
 void blank_out_extras(std::string& text) {
   char before = '[';      // The last character that counts.
@@ -41,8 +49,7 @@ void blank_out_extras(std::string& text) {
     if (comma != nullptr && (c == '}' || c == ']')) *comma = ' ';
     comma = c == ',' && before != '[' && before != '{' ? &text[at] : nullptr;
     before = c;
-    if (c != '"') continue;
-    for (++at; at < text.size() && text[at] != '"';) at += text[at] == '\\' ? 2 : 1;
+    if (c == '"') at = closing_quote(text, at);
   }
 }
 
@@ -52,7 +59,10 @@ std::string syntax_error(std::string_view text, std::size_t done, std::string_vi
   const std::string_view rest = text.substr(before.size());
   std::string_view hint;
   if (what.find("UTF-8 byte") != std::string_view::npos) hint = "; save the file as UTF-8";
-  if (rest.starts_with('\'') || rest.starts_with("\u201c") || rest.starts_with("\u201e"))
+  const bool bare_word = !rest.empty() && std::isalpha(rest.front(), std::locale::classic()) &&
+                         what.find("invalid literal") != std::string_view::npos;
+  if (bare_word || rest.starts_with('\'') || rest.starts_with("\u201c") ||
+      rest.starts_with("\u201e"))
     hint = "; keys and texts stand in straight double quotes";
 
   // It begins "[json.exception.parse_error.101] parse error at line 1, column 2: ".
@@ -86,7 +96,8 @@ class Checker final : public Json::json_sax_t {
 
   bool key(std::string& name) override {
     Level& level = levels_.back();
-    if (!level.keys.insert(level.key = name).second)
+    level.key = name;
+    if (!level.keys.insert(name).second)
       throw ConfigError(fmt::format("the key {} stands twice", shorten(quote(path()), 80)));
     if (level.keys.size() > kMaxKeys)
       throw ConfigError(fmt::format("an object has at most {} keys", kMaxKeys));

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <cmath>
+#include <cstdlib>
 
 #include "rankwise/detail/text.hpp"
 #include "rankwise/detail/units.hpp"
@@ -80,6 +81,14 @@ std::string JsonValue::text() const {
   return text;
 }
 
+std::string JsonValue::file_name() const {
+  std::string name = text();
+  if (!name.starts_with("~/")) return name;
+  const char* home = std::getenv("HOME");
+  if (home == nullptr || *home != '/') refuse("a path without ~, as HOME names no folder");
+  return name.replace(0, 1, home);
+}
+
 bool JsonValue::boolean() const {
   const nlohmann::ordered_json value = unquoted();
   if (!value.is_boolean()) refuse("true or false");
@@ -93,9 +102,17 @@ std::chrono::nanoseconds JsonValue::duration() const {
   return std::chrono::nanoseconds(std::llround(*seconds * 1e9));
 }
 
+std::chrono::nanoseconds JsonValue::latency() const {
+  // A bare 5 surely means less than 5 seconds.
+  if (unquoted().is_number() && number() > 0.1) refuse(R"(given with its unit, such as "5us")");
+  return duration();
+}
+
 double JsonValue::bandwidth() const {
   const auto bytes = quantity(detail::parse_bandwidth);
-  if (!bytes) refuse(R"(bytes a second, or a text such as "400Gb/s" or "50GB/s")");
+  if (!bytes)
+    refuse(
+        R"(bytes a second, or a text such as "400Gb/s" (bits) or "50GB/s" (bytes); capitals count)");
   // A bare 400 surely means more than 400 bytes a second.
   if (*bytes < 1e5 && unquoted().is_number()) refuse(R"(given with its unit, such as "400Gb/s")");
   return *bytes;

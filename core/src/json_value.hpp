@@ -47,8 +47,11 @@ class JsonValue {
   std::string word(const Choices& choices) const { return choices[choice(choices)]; }
   double number() const;
   std::string text() const;
+  /// A text in which a leading "~/" stands for the home folder.
+  std::string file_name() const;
   bool boolean() const;
   std::chrono::nanoseconds duration() const;
+  std::chrono::nanoseconds latency() const;
   double bandwidth() const;
   std::int64_t bytes() const;
 

@@ -44,21 +44,21 @@ constexpr std::array<Unit, 10> kBitsPerSecond{{{"b/s", 1},
                                                {"GB/s", 8 * kGiga},
                                                {"TB/s", 8 * kTera}}};
 
-constexpr std::array<Unit, 15> kBytes{{{"", 1},
-                                       {"B", 1},
-                                       {"K", 1LL << 10},
-                                       {"M", 1LL << 20},
-                                       {"G", 1LL << 30},
-                                       {"T", 1LL << 40},
-                                       {"KiB", 1LL << 10},
-                                       {"MiB", 1LL << 20},
-                                       {"GiB", 1LL << 30},
-                                       {"TiB", 1LL << 40},
-                                       {"kB", kKilo},
-                                       {"KB", kKilo},
-                                       {"MB", kMega},
-                                       {"GB", kGiga},
-                                       {"TB", kTera}}};
+/// In lower case: no size is given in bits.
+constexpr std::array<Unit, 14> kBytes{{{"", 1},
+                                       {"b", 1},
+                                       {"k", 1LL << 10},
+                                       {"m", 1LL << 20},
+                                       {"g", 1LL << 30},
+                                       {"t", 1LL << 40},
+                                       {"kib", 1LL << 10},
+                                       {"mib", 1LL << 20},
+                                       {"gib", 1LL << 30},
+                                       {"tib", 1LL << 40},
+                                       {"kb", kKilo},
+                                       {"mb", kMega},
+                                       {"gb", kGiga},
+                                       {"tb", kTera}}};
 
 std::optional<double> parse_quantity(std::string_view text, std::span<const Unit> units,
                                      double divisor) {
@@ -96,11 +96,13 @@ std::optional<double> parse_seconds(std::string_view text) {
 }
 
 std::optional<double> parse_bandwidth(std::string_view text) {
-  return parse_quantity(respelled(trimmed(text), {"bps", "bit/s"}, "b/s"), kBitsPerSecond, 8);
+  const std::string usual =
+      respelled(respelled(trimmed(text), {"bps", "bit/s"}, "b/s"), {"Bps"}, "B/s");
+  return parse_quantity(usual, kBitsPerSecond, 8);
 }
 
 std::optional<std::int64_t> parse_bytes(std::string_view text) {
-  const std::optional<double> bytes = parse_quantity(text, kBytes, 1);
+  const std::optional<double> bytes = parse_quantity(folded(text), kBytes, 1);
   if (!bytes || *bytes < 0 || *bytes > 0x1p60) return std::nullopt;
   return std::llround(*bytes);
 }

@@ -52,6 +52,9 @@ TEST_CASE("every spelling gives the same world") {
   }
   CHECK(Config::parse(R"({"seed": "18446744073709551615"})").seed == UINT64_MAX);
   CHECK(Config::parse("// Old line ends.\r{\"seed\": 3}").seed == 3);
+  CHECK(Config::parse(R"({"trace_limit": "64mb"})").trace_limit == 64'000'000);
+  CHECK(Cluster::parse(R"({"nic": {"bandwidth": "2GBps"}})").nic.bandwidth == 2e9);
+  CHECK(Cluster::parse(R"({"nic": {"latency": "5s"}})").nic.latency == 5s);
 }
 
 TEST_CASE("a text keeps what would be a comment or a trailing comma elsewhere") {
@@ -89,7 +92,8 @@ TEST_CASE("an error of syntax has its line, and a hint at what the editor did") 
   CHECK_FAILS(ConfigError,
               "last read: '{; expected string literal; keys and texts stand in straight",
               Config::parse("{\u201cseed\u201d: 1}"));
-  CHECK_FAILS(ConfigError, "straight double quotes", Config::parse("{'seed': 1}"));
+  for (const char* json : {"{'seed': 1}", "{seed: 1}", R"({"timeout": 90s})"})
+    CHECK_FAILS(ConfigError, "straight double quotes", Config::parse(json));
   CHECK_FAILS(ConfigError, "; save the file as UTF-8", Config::parse("{\"trace\": \"\xe9t\xe9\"}"));
 }
 
