@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
 #include <rankwise/rankwise.hpp>
 
 #include "files.hpp"
@@ -125,7 +126,14 @@ void run_bench(const Bench& bench) {
   }
   if (op.size == None) sizes = {0};
   const Config config = bench.config_file.empty() ? Config() : Config::load(bench.config_file);
-  const bool simulated = detail::resolve(config).backend == "sim";
+  const Config resolved = detail::resolve(config);
+  const bool simulated = resolved.backend == "sim";
+  if (simulated && resolved.world_size == 1) {
+    std::fputs(
+        "rankwise: one simulated rank has nobody to talk to; give a --config with a "
+        "\"world_size\", or start this under `rankwise run -n N`\n",
+        stderr);
+  }
 
   run(config, [&](ProcessGroup& world) {
     const bool prints = world.rank() == 0;

@@ -64,7 +64,8 @@ Ending run_simulated(const Job& job, int size, Variables variables) {
     std::fputs("rankwise: simulated ranks share one process, so their output gets no prefix\n",
                stderr);
   }
-  return supervise({job.command, 1, [&](int) { return variables; }});
+  return supervise(
+      {.command = job.command, .variables_of = [&](int) { return variables; }, .simulated = true});
 }
 
 Ending run_ranks(const Job& job, int size, Variables common) {
@@ -91,6 +92,10 @@ int run_job(const Job& job) {
   if (config.rank) {
     throw ConfigError(fmt::format("{} sets \"rank\", but `rankwise run` numbers the ranks itself",
                                   job.config_file));
+  }
+  if (!job.config_file.empty() && config.backend.empty()) {  // By itself, it would be simulated.
+    std::fprintf(stderr, "rankwise: %s names no \"backend\", so the ranks run on tcp\n",
+                 job.config_file.c_str());
   }
 
   // An outer launcher's variables must not reach the program.

@@ -73,6 +73,10 @@ int dispatch(int argc, char** argv) {
   CLI::App app("Starts, checks, times and explains Rankwise worlds.", "rankwise");
   app.set_version_flag("--version", RANKWISE_VERSION);
   app.require_subcommand(1);
+  app.failure_message([](const CLI::App* parsed, const CLI::Error& error) {
+    return parsed->get_subcommands().empty() ? fmt::format("{}\n\n{}", error.what(), parsed->help())
+                                             : CLI::FailureMessage::simple(parsed, error);
+  });
 
   rankwise::cli::Job job;
   CLI::App* run = app.add_subcommand("run", "Start a program's ranks on this host");

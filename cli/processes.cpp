@@ -48,7 +48,7 @@ Descriptor watch_signals() {
 
 class Supervisor {
  public:
-  Supervisor() { adopt_orphans(); }
+  explicit Supervisor(bool simulated) : simulated_(simulated) { adopt_orphans(); }
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
   ~Supervisor() { end_children(inherited_); }
@@ -120,8 +120,9 @@ class Supervisor {
 
     const bool killed = WIFSIGNALED(outcome);
     const int status = killed ? 128 + WTERMSIG(outcome) : WEXITSTATUS(outcome);
+    const std::string who = simulated_ ? "the simulation" : fmt::format("rank {}", rank.mapped());
     const std::string text =
-        fmt::format("rankwise: rank {} (process {}) {}\n", rank.mapped(), child,
+        fmt::format("rankwise: {} (process {}) {}\n", who, child,
                     killed ? fmt::format("was ended by a signal: {}", strsignal(WTERMSIG(outcome)))
                            : fmt::format("exited with status {}", status));
     std::fputs(text.c_str(), stderr);
@@ -152,6 +153,7 @@ class Supervisor {
     for (const auto& [child, rank] : ranks_) kill(child, signal);
   }
 
+  bool simulated_;
   Descriptor signals_ = watch_signals();
   Descriptor blame_{memfd_create("rankwise-blame", MFD_CLOEXEC), "cannot make a file in memory"};
   std::vector<pid_t> inherited_ = children();  // Of a shell that this process replaced.
@@ -168,7 +170,7 @@ class Supervisor {
 }  // namespace
 
 Ending supervise(const Processes& processes) {
-  Supervisor supervisor;
+  Supervisor supervisor(processes.simulated);
   for (int rank = 0; rank < processes.ranks; ++rank) {
     if (Supervisor::interruption_pending()) return {128 + SIGINT, /*interrupted=*/true};
     supervisor.start(processes, rank);

@@ -13,6 +13,7 @@ struct Processes {
   int ranks = 1;
   std::function<Variables(int rank)> variables_of;
   bool prefix_output = false;
+  bool simulated = false;  ///< The one process plays all ranks.
 };
 
 struct Ending {

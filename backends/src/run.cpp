@@ -65,6 +65,18 @@ void require_function(const RankMain& rank_main, std::string_view caller) {
   if (!rank_main) throw UsageError(fmt::format("{} was given an empty function", caller));
 }
 
+/// The user's exception is rethrown as it is, and cannot say which of the threads it came from.
+[[noreturn]] void rethrow_from_thread(const std::exception_ptr& thrown, int rank) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error&) {
+    throw;
+  } catch (...) {
+    std::fprintf(stderr, "rankwise: rank %d threw the exception that ends this world\n", rank);
+    throw;
+  }
+}
+
 void run_world(const Config& config, const RankMain& rank_main, std::atomic<bool>& failed) {
   const detail::Ranks ranks = detail::connect(config);
   std::vector<Outcome> outcomes(ranks.size());
@@ -74,8 +86,8 @@ void run_world(const Config& config, const RankMain& rank_main, std::atomic<bool
   } else {
     detail::run_on_threads(static_cast<int>(ranks.size()), play_rank);
   }
-  for (const Outcome& outcome : outcomes) {
-    if (outcome.own) std::rethrow_exception(outcome.error);
+  for (int rank = 0; ranks.size() > 1 && rank < std::ssize(ranks); ++rank) {
+    if (outcomes[rank].own) rethrow_from_thread(outcomes[rank].error, rank);
   }
   for (const Outcome& outcome : outcomes) {
     if (outcome.error) std::rethrow_exception(outcome.error);

@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <climits>
+#include <cstdio>
 #include <fstream>
 #include <future>
+#include <optional>
 #include <thread>
 #include <vector>
 
@@ -23,6 +25,18 @@ long read_number(const char* file) {
   long number = 0;
   return std::ifstream(file) >> number ? number : LONG_MAX;
 }
+
+/// exit() destroys its own thread's objects, so this finds a rank that calls it.
+struct ExitWatch {
+  std::optional<int> rank;   // While it plays.
+  pid_t process = getpid();  // A forked child may exit.
+
+  ~ExitWatch() {
+    if (rank && process == getpid())
+      std::fprintf(stderr, "rankwise: rank %d called exit(), which ends all ranks of its process\n",
+                   *rank);
+  }
+};
 
 }  // namespace
 
@@ -63,7 +77,10 @@ void run_on_threads(int ranks, const std::function<void(int)>& play) {
       threads.emplace_back([&play, rank, all_started] {
         if (!all_started.get()) return;
         pthread_setname_np(pthread_self(), fmt::format("rank {}", rank).c_str());
+        thread_local ExitWatch watch;
+        watch.rank = rank;
         play(rank);
+        watch.rank.reset();
       });
     }
   } catch (const std::exception& error) {

@@ -15,6 +15,11 @@ done
 echo '{"world_size": "many"}' >bad.json
 exits 1 "$rankwise" check bad.json
 says 'bad.json: "world_size" is "many"'
+echo '{"trace": "~/run.json", "sim": {"cluster": "~/clusters/a100.json"}}' >home.json
+HOME=$configs exits 0 "$rankwise" check home.json
+says "$configs/run.json"
+exits 1 env -u HOME "$rankwise" check home.json
+says 'HOME names no folder'
 echo '{"rank": 1}' >lonely.json
 exits 1 "$rankwise" check lonely.json
 says 'lonely.json: "rank" is 1'
@@ -29,6 +34,10 @@ says ' of 4: 10' 4
 echo '{"backend": "sim"}' >sim.json
 exits 0 env RANK=5 "$rankwise" run -n 5 --config sim.json -- "$program" sum
 says ' of 5: 15' 5
+says 'rankwise:' 0
+echo '{"sim": {"cluster": "h100"}}' >silent.json
+exits 0 "$rankwise" run --config silent.json -- true
+says 'silent.json names no "backend", so the ranks run on tcp'
 exits 0 "$rankwise" run -n 2 --config sim.json -- sh -c 'echo "${RANK-none} $RANKWISE_CONFIG"'
 says "none $(pwd -P)/sim.json"
 exits 0 "$rankwise" run -n 2 -- sh -c 'echo "$RANK $LOCAL_RANK $WORLD_SIZE $MASTER_ADDR"'
@@ -47,6 +56,8 @@ exits 1 "$rankwise" run -n 2 -- ./absent
 says 'cannot start ./absent: No such file'
 exits 1 "$rankwise" run -n 2
 says 'name the program'
+exits 106 "$rankwise" rnu
+says "Start a program's ranks"
 
 # Jobs that start at once do not collide.
 jobs=()
@@ -71,6 +82,14 @@ done
 exits 7 "$rankwise" run -n 3 -- sh -c '[ "$RANK" = 1 ] && exit 7; exec sleep 1000'
 says 'rank 1 (process'
 exits 137 "$rankwise" run -- sh -c 'kill -KILL $$'
+
+# On the simulator, no rank is blamed for being the first in the process.
+exits 3 "$rankwise" run -n 4 --config sim.json -- "$program" throw 2
+says 'rank 2 threw the exception'
+says 'the simulation (process'
+says 'rank 0' 0
+exits 0 "$rankwise" run -n 4 --config sim.json -- "$program" exit-late 2
+says 'rank 2 called exit()'
 
 exits 1 bash -c 'ulimit -n 16; exec "$@"' - "$rankwise" run -n 24 -- "$program" sum
 says 'file descriptors in this process, whose limit is 16' 24
@@ -125,6 +144,9 @@ for op in reduce broadcast allgather reduce_scatter gather scatter alltoall barr
 done
 exits 0 "$rankwise" run -n 3 -- "$rankwise" bench --op allgather --sizes 100 --csv
 says 'allgather,3,96,'
+exits 0 "$rankwise" bench --sizes 1mib
+says 'one simulated rank has nobody to talk to'
+says ' 1048576 '
 exits 1 "$rankwise" bench --op allreduse
 says 'must be one of allreduce, reduce'
 exits 1 "$rankwise" bench --sizes 8,1XB

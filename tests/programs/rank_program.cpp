@@ -10,7 +10,7 @@
 //                                    streams wait for later ones
 //   rank_program throw RANK          that rank throws
 //   rank_program kill|exit|freeze RANK   that befalls the rank amid large transfers
-//   rank_program freeze-late RANK    it freezes when no call needs it any more
+//   rank_program exit-late|freeze-late RANK   the same when no call needs it any more
 //   rank_program cut RANK COMMAND    it runs the command between two calls
 
 #include <unistd.h>
@@ -47,6 +47,7 @@ void fail(const ProcessGroup& world, const std::vector<std::string>& arguments) 
   for (CommHandle& handle : handles) handle.wait();
   if (how == "throw") throw std::logic_error("out of ideas");
   world.barrier();
+  if (how == "exit-late") std::exit(0);
   if (how == "freeze-late") std::raise(SIGSTOP);
 }
 
