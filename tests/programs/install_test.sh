@@ -32,8 +32,8 @@ shows "$page" 'deadlock:'
 exits 0 bash -ec "$(block "$page" 'configs/sim4.json' | grep -v nccl)"
 says 'sum = 10' 8
 
-# Too little memory for the ranks' stacks is an error that says so. The program does not catch it.
-exits 134 bash -c 'ulimit -c 0 -s 8192 -v 400000; RANKWISE_WORLD_SIZE=200 exec build/app'
+# Too little memory for the ranks' stacks is an error that says so.
+exits 1 bash -c 'ulimit -s 8192 -v 400000; RANKWISE_WORLD_SIZE=200 exec build/app'
 says '200 ranks need a thread each, but the system allowed only'
 
 # ThreadSanitizer sees how ranks take turns, though the library was built without it.
