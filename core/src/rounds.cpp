@@ -37,7 +37,8 @@ void Rounds::add(CallKind kind, const Tensor& data, int peer) {
   transfer.channel = collective_channel(*call_.group);
   transfer.internal.part_of = &call_;
   transfer.internal.shared_envelope = envelope_;
-  if (!under_way_) transfer.times = call_.times;
+  if (call_.times && !under_way_)
+    transfer.times = times_.emplace_back(std::make_shared<CallTimes>());
 }
 
 // A call waits until the last of its transfers has met its partner. But once large pieces move, a
@@ -47,6 +48,12 @@ std::vector<Operation> Rounds::take_transfers() {
     for (const Operation& transfer : transfers_) under_way_ = under_way_ || transfer.in.numel() > 0;
   }
   return std::exchange(transfers_, {});
+}
+
+void Rounds::gather_times() {
+  for (const std::shared_ptr<CallTimes>& times : times_)
+    call_.times->started = std::max(call_.times->started, times->started);
+  times_.clear();
 }
 
 std::vector<Tensor> Rounds::scratch(int count, std::int64_t elements, DType dtype) {

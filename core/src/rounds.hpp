@@ -49,6 +49,8 @@ class Rounds {
 
   // For whoever runs the algorithm.
   std::vector<Operation> take_transfers();
+  /// Once those have moved, tells the call's trace when they started.
+  void gather_times();
   std::string_view algorithm() const { return algorithm_; }
   std::coroutine_handle<> paused() const { return paused_; }
 
@@ -62,6 +64,7 @@ class Rounds {
   std::string_view algorithm_ = "direct";
   bool under_way_ = false;
   std::vector<Operation> transfers_;
+  std::vector<std::shared_ptr<CallTimes>> times_;  // One each: any thread may move a transfer.
   std::coroutine_handle<> paused_;
 };
 

@@ -122,6 +122,7 @@ class WithCollectives final : public detail::Decorator {
                                                run->posted.request->blocking(),
                                                [this, run](std::exception_ptr error) {
                                                  run->error = std::move(error);
+                                                 run->rounds.gather_times();
                                                  if (run->baton.exchange(true)) advance(run);
                                                }));
       if (!run->baton.exchange(true)) return;

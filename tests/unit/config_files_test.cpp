@@ -1,5 +1,7 @@
 // Configs as people type and save them.
 
+#include <fmt/format.h>
+
 #include "scratch.hpp"
 #include "testing.hpp"
 
@@ -86,7 +88,7 @@ TEST_CASE("paths count from the config's folder, and a trace replaces no input")
 TEST_CASE("an error of syntax has its line, and a hint at what the editor did") {
   for (const std::string end : {"\n", "\r\n", "\r"}) {
     CHECK_FAILS(ConfigError, "at line 3, column 14: number overflow parsing '1e999'",
-                Config::parse("{" + end + "// Huge." + end + " \"seed\": 1e999}"));
+                Config::parse(fmt::format("{{{0}// Huge.{0} \"seed\": 1e999}}", end)));
   }
   CHECK_FAILS(ConfigError, "at line 1, column 1: syntax error", Config::parse(""));
   CHECK_FAILS(ConfigError,

@@ -3,9 +3,12 @@
 #include <map>
 #include <nlohmann/json.hpp>
 #include <rankwise/train/data_parallel.hpp>
+#include <set>
 #include <thread>
 
 #include "analysis.hpp"
+#include "rankwise/detail/decorator.hpp"
+#include "rankwise/detail/sim.hpp"
 #include "scratch.hpp"
 #include "testing.hpp"
 
@@ -192,6 +195,30 @@ TEST_CASE("the straggler is the slow rank, not one that it made late; without on
     const std::optional<cli::Straggler> straggler = config.analysis().straggler;
     CHECK((straggler ? straggler->rank : -1) == (slow ? 5 : -1));
   }
+}
+
+TEST_CASE("a backend may time a collective's transfers from several threads: they share nothing") {
+  struct Spy : detail::Decorator {
+    using Decorator::Decorator;
+    void submit(std::shared_ptr<Request> request) override {
+      for (const Operation& call : request->operations()) {
+        if (call.times) CHECK(seen.insert(call.times).second);
+      }
+      inner().submit(std::move(request));
+    }
+    void close() override {
+      CHECK(seen.size() >= 2);
+      inner().close();
+    }
+    std::set<std::shared_ptr<CallTimes>> seen;
+  };
+  Traced config(Config{.backend = "spied", .world_size = 3});
+  config.backends["spied"] = [](const Config& world) {
+    Primitives ranks = sim::connect_unguarded(world);
+    for (auto& rank : ranks) rank = with_collectives(std::make_unique<Spy>(std::move(rank)));
+    return ranks;
+  };
+  run(config, [](ProcessGroup& world) { world.allreduce(Tensor::zeros({3})); });
 }
 
 TEST_SUITE_END();

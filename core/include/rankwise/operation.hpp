@@ -108,7 +108,7 @@ struct Operation {
   std::uint64_t number = 0;
   /// Transfers meet first in, first out, for each (channel, sender, receiver).
   std::uint64_t channel = 0;
-  /// Null unless the call is traced.
+  /// Null unless the call is traced. No other operation shares it.
   std::shared_ptr<CallTimes> times;
   /// No part of the interface: a backend only copies it along.
   detail::Internals internal;
