@@ -13,6 +13,7 @@ endif()
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 include(GNUInstallDirs)
+include(cmake/Conda.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Targets.cmake)
 

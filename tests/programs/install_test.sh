@@ -69,4 +69,14 @@ exits 0 cmake -S "$source_tree/examples/own_backend" -B own
 exits 0 cmake --build own
 exits 0 own/own_backend
 says 'sum = 10' 4
+
+# A compiler in a conda environment links that environment's OpenSSL, though the system has one.
+cached() { sed -n "s/^$2:[A-Z]*=//p" "$1/CMakeCache.txt"; }
+mkdir -p conda/{bin,conda-meta,lib}
+printf '#!/usr/bin/env bash\nexec %q "$@"\n' "$CXX" >conda/bin/c++
+chmod +x conda/bin/c++
+ln -s "$(cached own OPENSSL_CRYPTO_LIBRARY)" conda/lib/libcrypto.so
+exits 0 env CXX="$PWD/conda/bin/c++" cmake -S "$source_tree/examples/own_backend" -B in-conda
+output=$(cached in-conda OPENSSL_CRYPTO_LIBRARY)
+says "$PWD/conda/lib/libcrypto.so"
 echo "all passed"
