@@ -154,6 +154,8 @@ Json parse_json(std::string_view bytes) {
     throw ConfigError("the config holds a NUL byte; save it as UTF-8 text");
   for (std::size_t at = 0; at < text.size(); ++at)  // A lone CR ends a line too.
     if (text[at] == '\r' && text[at + 1] != '\n') text[at] = '\n';
+  if (text.find_first_not_of(" \t\r\n") == std::string::npos)
+    throw ConfigError("not valid JSON: it is empty");
   blank_out_extras(text);
 
   // One pass with a callback would take quadratic time in a list of objects.

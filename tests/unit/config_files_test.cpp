@@ -90,7 +90,9 @@ TEST_CASE("an error of syntax has its line, and a hint at what the editor did") 
     CHECK_FAILS(ConfigError, "at line 3, column 14: number overflow parsing '1e999'",
                 Config::parse(fmt::format("{{{0}// Huge.{0} \"seed\": 1e999}}", end)));
   }
-  CHECK_FAILS(ConfigError, "at line 1, column 1: syntax error", Config::parse(""));
+  CHECK_FAILS(ConfigError, "at line 1, column 1: syntax error", Config::parse("]"));
+  for (const char* nothing : {"", " \t\r\n", "\xef\xbb\xbf"})
+    CHECK_FAILS(ConfigError, "not valid JSON: it is empty", Config::parse(nothing));
   CHECK_FAILS(ConfigError,
               "last read: '{; expected string literal; keys and texts stand in straight",
               Config::parse("{\u201cseed\u201d: 1}"));
