@@ -29,6 +29,10 @@ struct Part {
   Shape block;
   /// The row-major index in the block at which the range begins.
   std::int64_t first = 0;
+  /// The shape that safetensors files give the whole tensor, if that is not `whole`. It has as many
+  /// elements, in the same order. For example, some heads of a fused [d, 3d] weight of queries,
+  /// keys and values form a block only if the whole is taken as [d, 3, d].
+  Shape stored_shape;
 
   bool operator==(const Part&) const = default;
 };
@@ -38,10 +42,10 @@ struct Parameter {
   /// Identifies the parameter in the whole world: ranks that use the same name hold replicas or
   /// parts of the same parameter.
   std::string name;
-  /// The weights that this rank holds.
+  /// The weights that this rank holds. With a `working_value`, these are the master weights.
   Tensor value;
-  /// The gradient, with the value's shape, dtype and device. If it is left empty, the parameter
-  /// is frozen.
+  /// The gradient, with the value's shape and device. It has the dtype of `value` or of
+  /// `working_value`. If it is left empty, the parameter is frozen.
   Tensor gradient;
   /// Where the value lies in the whole parameter. If it is empty, the value is the whole parameter.
   std::optional<Part> part;
@@ -50,6 +54,10 @@ struct Parameter {
   /// On a GPU, queue_gradients() leaves it true, and tells Sgd and AdamW by a count on the GPU.
   /// Copies of a Parameter share the flag, as they share the tensors.
   std::shared_ptr<bool> used = std::make_shared<bool>(true);
+  /// The 16-bit weights with which the model computes, if `value` is their float32 master copy.
+  /// They have the value's shape and device. An optimizer's step and a checkpoint's load write the
+  /// rounded value to them.
+  Tensor working_value;
 };
 
 /// A model's parameters, in the order in which the forward pass uses them. Tied weights are
