@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <pthread.h>
 
+#include <cstdio>
 #include <tuple>
 
 #include "rankwise/detail/diagnosis/call_errors.hpp"
@@ -52,6 +53,22 @@ bool Rank::caused_failure() const {
   return aborted_world_ && failure_ && is_failure_of(rank_, failure_);
 }
 
+void Rank::close_backend() {
+  std::vector<std::exception_ptr> errors;
+  for (const auto& finish : std::exchange(helper_state_.finishers, {})) {
+    for (const std::exception_ptr& error : finish()) errors.push_back(error);
+  }
+  if (!errors.empty() && running()) primitive_->abort(errors.front());
+  const std::chrono::nanoseconds end = primitive_->now();
+  primitive_->close();
+  failure_ = primitive_->failure();
+  if (tracer_) std::exchange(tracer_, nullptr)->close(end, failure_);
+  for (const std::exception_ptr& error : errors) {
+    if (!failure_ || text_of(error) != text_of(failure_))
+      std::fprintf(stderr, "rankwise: %s\n", text_of(error).c_str());
+  }
+}
+
 std::exception_ptr Rank::close() {
   if (forked()) {
     // Their destructors would join threads that exist only in the parent, and write its trace.
@@ -70,10 +87,7 @@ std::exception_ptr Rank::close() {
   leave_windows();
   if (simulator_ != nullptr) simulator_->finish_gpu();
   trace_gpu_events();
-  const std::chrono::nanoseconds end = primitive_->now();
-  primitive_->close();
-  failure_ = primitive_->failure();
-  if (tracer_) std::exchange(tracer_, nullptr)->close(end, failure_);
+  close_backend();
   primitive_.reset();
   registered_groups_.clear();
   helper_state_.attachments.clear();
@@ -94,10 +108,7 @@ std::exception_ptr Rank::close_at_exit() {
                                describe(*unwaited_.begin()->second->request)),
                    {rank_}));
   }
-  const std::chrono::nanoseconds end = primitive_->now();
-  primitive_->close();
-  failure_ = primitive_->failure();
-  if (tracer_) std::exchange(tracer_, nullptr)->close(end, failure_);
+  close_backend();
   closed_primitive_ = std::move(primitive_);
   return failure_;
 }

@@ -35,6 +35,8 @@ struct StateEntry {
   std::function<std::string(const Tensor&)> why_refused;
   /// The narrower dtype in which the program computes, if `tensor` holds master weights.
   std::optional<DType> used_as;
+  /// If it has elements, a load writes the rounded `tensor` to it.
+  Tensor working_value;
 };
 
 /// Makes a load refuse values of the entry `name` that would overflow as a `dtype`.
@@ -66,7 +68,8 @@ class State {
   /// this name.
   State& add(const std::string& name, Random& stream);
   /// Adds the value of each parameter under its name, and marks it as a weight. An export with
-  /// ExportOptions::weights_only keeps only such entries.
+  /// ExportOptions::weights_only keeps only such entries. A Parameter::working_value is not saved,
+  /// and a load writes the rounded value to it.
   State& add(const Parameters& parameters);
   /// Adds all entries of another state, such as an optimizer's or a sampler's, with `prefix` in
   /// front of their names. A prefix keeps apart two states that use the same names.

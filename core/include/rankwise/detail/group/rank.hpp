@@ -79,6 +79,10 @@ struct HelperState {
   std::map<std::string, std::shared_ptr<void>> attachments;
   /// The training library's observers of this rank's calls. See call_observer.hpp.
   std::vector<std::weak_ptr<CallObserver>> call_observers;
+  /// The rank's end calls each of these once, before it waits for the other ranks. Each finishes
+  /// work that goes on in the background, makes no call, and returns the errors that the program
+  /// has not been told of. The first error ends the world, and the others are printed.
+  std::vector<std::function<std::vector<std::exception_ptr>()>> finishers;
 };
 
 /// One rank of a world. It owns the backend, and enforces the rules that are the same on all
@@ -268,6 +272,8 @@ class Rank : public std::enable_shared_from_this<Rank> {
   std::exception_ptr fail_in_device(const Request& request, const BackendError& error);
   /// Returns the RaceError or the NumericError that keeps the calls from being made, or null.
   std::exception_ptr check_tensors(const std::vector<Operation>& calls) const;
+  /// Runs the finishers, and then closes the backend and the trace, and sets `failure_`.
+  void close_backend();
   /// Ends the world with a PeerError that blames this rank, unless it has ended or failed already.
   void abort_world(std::string_view reason);
   /// Forgets the handle's call, which has been waited for, and keeps its state for reuse.
