@@ -95,8 +95,8 @@ void measure_folds(const Meter& meter) {
 void measure_conversions(const Meter& meter) {
   const Tensor wide = meter.filled(DType::Float32);
   const Tensor narrow = meter.filled(DType::BFloat16);
-  meter.report("float32 to bfloat16", 6, [&] { detail::convert(wide, narrow); });
-  meter.report("bfloat16 to float32", 6, [&] { detail::convert(narrow, wide); });
+  meter.report("float32 to bfloat16", 6, [&] { convert(wide, narrow); });
+  meter.report("bfloat16 to float32", 6, [&] { convert(narrow, wide); });
   meter.report("to(bfloat16), with its allocation", 6,
                [&] { std::ignore = wide.to(DType::BFloat16); });
 }

@@ -10,11 +10,15 @@
 
 #include "dlpack_versioned.hpp"
 #include "rankwise/detail/cuda.hpp"
+#include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise {
 namespace {
 
 constexpr std::uint8_t kBoolCode = 6;  // This is kDLBool, which DLPack defines only from 0.8 on.
+// These are kDLFloat8_e4m3fn and kDLFloat8_e5m2, which it defines from 1.1 on.
+constexpr std::uint8_t kFloat8E4M3Code = 10;
+constexpr std::uint8_t kFloat8E5M2Code = 12;
 constexpr std::uint64_t kReadOnlyFlag = 1;
 constexpr std::uint32_t kMajorVersion = 1;
 
@@ -23,18 +27,21 @@ struct TypeCode {
   std::uint8_t code;
 };
 
-constexpr std::array<TypeCode, 12> kTypeCodes{{{DType::Bool, kBoolCode},
-                                               {DType::Int8, kDLInt},
-                                               {DType::UInt8, kDLUInt},
-                                               {DType::Int16, kDLInt},
-                                               {DType::Int32, kDLInt},
-                                               {DType::UInt32, kDLUInt},
-                                               {DType::Int64, kDLInt},
-                                               {DType::UInt64, kDLUInt},
-                                               {DType::Float16, kDLFloat},
-                                               {DType::BFloat16, kDLBfloat},
-                                               {DType::Float32, kDLFloat},
-                                               {DType::Float64, kDLFloat}}};
+constexpr std::array<TypeCode, detail::kDTypeCount> kTypeCodes{
+    {{DType::Bool, kBoolCode},
+     {DType::Int8, kDLInt},
+     {DType::UInt8, kDLUInt},
+     {DType::Int16, kDLInt},
+     {DType::Int32, kDLInt},
+     {DType::UInt32, kDLUInt},
+     {DType::Int64, kDLInt},
+     {DType::UInt64, kDLUInt},
+     {DType::Float16, kDLFloat},
+     {DType::BFloat16, kDLBfloat},
+     {DType::Float32, kDLFloat},
+     {DType::Float64, kDLFloat},
+     {DType::Float8E4M3, kFloat8E4M3Code},
+     {DType::Float8E5M2, kFloat8E5M2Code}}};
 
 DType import_dtype(DLDataType type) {
   for (const auto [dtype, code] : kTypeCodes) {
@@ -142,7 +149,7 @@ Tensor import_tensor(Managed* managed, bool read_only) {
 
 DLManagedTensorVersioned* to_dlpack_versioned(const Tensor& tensor) {
   auto* managed = export_tensor<DLManagedTensorVersioned>(tensor);
-  managed->version = {kMajorVersion, 0};
+  managed->version = {kMajorVersion, detail::is_float8(tensor.dtype()) ? 1U : 0U};
   managed->flags = tensor.read_only() ? kReadOnlyFlag : 0;
   return managed;
 }

@@ -29,6 +29,8 @@ constexpr auto kDTypeNames = std::to_array<detail::EnumName<DType>>({
     {DType::BFloat16, "bfloat16"},
     {DType::Float32, "float32"},
     {DType::Float64, "float64"},
+    {DType::Float8E4M3, "float8_e4m3fn"},
+    {DType::Float8E5M2, "float8_e5m2"},
 });
 
 constexpr auto kOpNames = std::to_array<detail::EnumName<ReduceOp>>({
@@ -64,6 +66,7 @@ void detail::throw_invalid_dtype(DType dtype) {
 }
 
 bool supports(ReduceOp op, DType dtype) {
+  if (detail::is_float8(dtype)) return false;
   switch (op) {
     case ReduceOp::Sum:
     case ReduceOp::Product:
@@ -101,6 +104,11 @@ DType detail::accumulator_of(DType dtype) {
 }
 
 std::string detail::why_unsupported(ReduceOp op, DType dtype) {
+  if (is_float8(dtype)) {
+    return fmt::format(
+        "{} is not defined on {}, which has no reductions; convert it to bfloat16 or float32 first",
+        to_string(op), to_string(dtype));
+  }
   std::vector<std::string_view> others;
   for (const auto& [other, name] : kOpNames) {
     if (supports(other, dtype)) others.push_back(name);

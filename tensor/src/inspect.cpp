@@ -33,7 +33,7 @@ std::uint64_t fingerprint(const Tensor& tensor, const CallSite& site) {
 }
 
 std::optional<std::int64_t> first_non_finite(const Tensor& tensor, const CallSite& site) {
-  if (!is_float(tensor.dtype())) return std::nullopt;
+  if (!is_float(tensor.dtype()) && !is_float8(tensor.dtype())) return std::nullopt;
   const Tensor host = values_to_inspect(tensor, site);
   if (host.data() == nullptr) return std::nullopt;
   const std::int64_t index = visit(tensor.dtype(), [&]<class T>(std::type_identity<T>) {

@@ -23,7 +23,8 @@ void with_type(DType dtype, Function function) {
     ((dtype_of<decltype(zero)>() == dtype ? function(zero) : void()), ...);
   };
   each(bool(), std::int8_t(), std::uint8_t(), std::int16_t(), std::int32_t(), std::uint32_t(),
-       std::int64_t(), std::uint64_t(), Float16(), BFloat16(), float(), double());
+       std::int64_t(), std::uint64_t(), Float16(), BFloat16(), float(), double(), Float8E4M3(),
+       Float8E5M2());
 }
 
 template <class W>
@@ -79,8 +80,9 @@ using Wide = std::conditional_t<std::is_class_v<T>, float, T>;
 
 const std::vector<DType>& all_dtypes() {
   using enum DType;
-  static const std::vector kAll{Bool,  Int8,   UInt8,   Int16,    Int32,   UInt32,
-                                Int64, UInt64, Float16, BFloat16, Float32, Float64};
+  static const std::vector kAll{Bool,    Int8,    UInt8,      Int16,     Int32,
+                                UInt32,  Int64,   UInt64,     Float16,   BFloat16,
+                                Float32, Float64, Float8E4M3, Float8E5M2};
   return kAll;
 }
 
@@ -92,6 +94,7 @@ const std::vector<ReduceOp>& all_ops() {
 
 bool is_defined(ReduceOp op, DType dtype) {
   using enum ReduceOp;
+  if (dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2) return false;
   const bool is_float = dtype == DType::Float16 || dtype == DType::BFloat16 ||
                         dtype == DType::Float32 || dtype == DType::Float64;
   const std::vector<ReduceOp> ops =

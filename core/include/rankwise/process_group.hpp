@@ -186,8 +186,9 @@ class ProcessGroup {
 
   /// Sends `data` to the member `to`, or receives it from the member `from`. The peer cannot be the
   /// caller. There are no tags: the n-th send from one member to another matches the n-th receive,
-  /// and the two must agree on dtype and shape. A send may block until its receive is posted, so
-  /// two members that send to each other need isend() and irecv(), or a Batch.
+  /// and the two must agree on dtype and shape, and on the tensor's name if both have one. A send
+  /// may block until its receive is posted, so two members that send to each other need isend() and
+  /// irecv(), or a Batch.
   void send(const Tensor& data, int to, CallSite site = Here::current()) const;
   void recv(const Tensor& data, int from, CallSite site = Here::current()) const;
   [[nodiscard]] CommHandle isend(const Tensor& data, int to, CallSite site = Here::current()) const;

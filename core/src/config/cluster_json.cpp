@@ -153,8 +153,7 @@ nlohmann::ordered_json gpu_json(const Cluster::Gpu& gpu) {
 
 detail::Choices detail::dtype_names() {
   Choices names;
-  for (int i = 0; i <= static_cast<int>(DType::Float64); ++i)
-    names.push_back(to_string(static_cast<DType>(i)));
+  for (std::size_t i = 0; i < kDTypeCount; ++i) names.push_back(to_string(static_cast<DType>(i)));
   return names;
 }
 

@@ -8,6 +8,8 @@
 #include <numeric>
 #include <optional>
 
+#include "rankwise/detail/tensor_support.hpp"
+
 namespace rankwise::sim {
 namespace {
 
@@ -90,6 +92,9 @@ KernelModel::KernelModel(const Cluster& cluster, const detail::GpuTuning& tuning
   for (std::size_t i = 0; i < peaks_.size(); ++i) {
     const auto found = flops.find(to_string(static_cast<DType>(i)));
     peaks_[i] = found != flops.end() ? found->second : flops.at("float32");
+    // The tensor cores take 8-bit floats at twice the rate of bfloat16.
+    if (found == flops.end() && detail::is_float8(static_cast<DType>(i)))
+      peaks_[i] = 2 * peak(DType::BFloat16);
   }
 }
 

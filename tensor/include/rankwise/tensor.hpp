@@ -1,6 +1,7 @@
-// This header declares Tensor, the array that every communication call takes, and fold(), the
-// reduction that the collectives perform. Tensors need no world, so any code may use them. They
-// take no locks, so threads that share a tensor's storage must synchronise their writes to it.
+// This header declares Tensor, the array that every communication call takes, convert(), and
+// fold(), the reduction that the collectives perform. Tensors need no world, so any code may use
+// them. They take no locks, so threads that share a tensor's storage must synchronise their writes
+// to it.
 
 #pragma once
 
@@ -146,8 +147,9 @@ class Tensor {
   Tensor slice(std::int64_t begin, std::int64_t end) const;
   /// Returns one view for each row. The views do not have dimension 0.
   std::vector<Tensor> unbind() const;
-  /// Returns a view that has a name. Errors and traces show the name, and the members of a
-  /// collective must agree on it. Views and copies of the result keep the name.
+  /// Returns a view that has a name. Errors and traces show the name. The members of a
+  /// collective must agree on it, and so must a transfer's two ends if both have one. Views and
+  /// copies of the result keep the name.
   Tensor named(std::string name) const;
 
   /// Returns the tensor converted to `dtype`. If the dtype is the same, the result shares this
@@ -204,6 +206,15 @@ inline Tensor detail::placed_at(const Tensor& like, void* memory, const Device& 
 
 /// Describes a tensor without its elements, for example as `float32[2, 3] "loss"`.
 std::string to_string(const Tensor& tensor);
+
+/// Converts the elements of `in` as Tensor::to(DType) does, and writes them to `out`, which has its
+/// own dtype. It allocates nothing. On a GPU, it is queued on the current stream.
+///
+/// Both tensors must have the same shape and device. They may be exactly the same memory, but must
+/// not overlap otherwise. Throws a UsageError if these rules are broken, or if `out` is read-only.
+/// On the simulator, it throws a RaceError if one of the rank's calls in flight writes `in`, or
+/// uses `out`.
+void convert(const Tensor& in, const Tensor& out, CallSite site = std::source_location::current());
 
 /// Reduces `inputs` elementwise into `out`, without communicating. This is the reduction that the
 /// collectives perform over their members, so your own algorithms can use it to get the same bits.

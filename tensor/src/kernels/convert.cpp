@@ -1,5 +1,7 @@
 // Implements Tensor::to(DType) and convert() with a loop on the CPU, and a ConvertJob on a GPU.
 
+#include <fmt/format.h>
+
 #include "kernels/convert_job.hpp"
 #include "kernels/float_mode.hpp"
 #include "rankwise/detail/kernel.hpp"
@@ -34,20 +36,37 @@ detail::ConvertJob convert_job(const Tensor& in, const Tensor& out) {
   return job;
 }
 
+void queue_conversion(const Tensor& in, const Tensor& out, const CallSite& site) {
+  const detail::ConvertJob job = convert_job(in, out);
+  detail::queue_kernel(
+      out.device(), [&] { return Kernel{"convert", {in}, {out}}; }, [job] { convert_on_host(job); },
+      [&] { detail::launch_job(job, out.device()); }, site);
+}
+
 }  // namespace
 
-void detail::convert(const Tensor& in, const Tensor& out, const CallSite& site) {
-  if (in.dtype() == out.dtype()) return out.copy_from(in, site);
-  const ConvertJob job = convert_job(in, out);
-  queue_kernel(
-      out.device(), [&] { return Kernel{"convert", {in}, {out}}; }, [job] { convert_on_host(job); },
-      [&] { launch_job(job, out.device()); }, site);
+void convert(const Tensor& in, const Tensor& out, CallSite site) {
+  const auto refuse = [&](std::string_view reason) {
+    return UsageError(
+        fmt::format("cannot convert {} into {}: {}", to_string(in), to_string(out), reason));
+  };
+  if (in.shape() != out.shape()) throw refuse("their shapes differ");
+  if (detail::device_of(in) != detail::device_of(out))
+    throw refuse("their devices differ; move one with to() or copy_from()");
+  if (out.read_only()) throw refuse("it wraps const memory");
+  if (detail::overlap(in, out) && !detail::same_memory(in, out))
+    throw refuse("they overlap, but are not exactly the same memory");
+  if (const detail::AccessCheck check = detail::access_check) {
+    check(in, /*written=*/false, "convert", site);
+    check(out, /*written=*/true, "convert", site);
+  }
+  in.dtype() == out.dtype() ? out.copy_from(in, site) : queue_conversion(in, out, site);
 }
 
 Tensor Tensor::to(DType dtype, const CallSite& site) const {
   if (dtype == dtype_) return *this;
   Tensor result = detail::uninitialized(shape_, dtype, device_, site).named(name());
-  detail::convert(*this, result, site);
+  queue_conversion(*this, result, site);
   return result;
 }
 

@@ -14,7 +14,7 @@
 namespace rankwise::detail {
 
 /// Rounds toward zero, and sets the last bit if anything was lost. Rounding that float again, to
-/// 16 bits, gives what one rounding of `exact` would.
+/// 16 or 8 bits, gives what one rounding of `exact` would.
 RANKWISE_ELEMENT float round_to_odd(double exact) {
   const auto nearest = static_cast<float>(exact);
   if (nearest == exact || nearest != nearest) return nearest;
@@ -37,15 +37,15 @@ RANKWISE_ELEMENT float round_to_odd(Integer exact) {
 
 template <class To, class From>
 RANKWISE_ELEMENT To convert_element(From value) {
-  if constexpr (kIsHalf<From>) {
+  if constexpr (kIsShortFloat<From>) {
     return convert_element<To>(static_cast<float>(value));  // This keeps the bits of a NaN.
   } else if constexpr (std::is_same_v<From, BoolByte>) {
     return convert_element<To>(widen(value));
   } else if constexpr (std::is_same_v<To, BoolByte>) {
     return {static_cast<std::uint8_t>(value != 0)};
-  } else if constexpr (kIsHalf<To> && std::is_same_v<From, float>) {
+  } else if constexpr (kIsShortFloat<To> && std::is_same_v<From, float>) {
     return narrow<To>(value);
-  } else if constexpr (kIsHalf<To>) {
+  } else if constexpr (kIsShortFloat<To>) {
     return narrow<To>(round_to_odd(value));
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
     using Limits = std::numeric_limits<To>;

@@ -17,9 +17,16 @@ namespace rankwise::detail {
 template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, Float16> || std::is_same_v<T, BFloat16>;
 
+template <class T>
+constexpr bool kIsFloat8 = std::is_same_v<T, Float8E4M3> || std::is_same_v<T, Float8E5M2>;
+
+/// True for the floats that have fewer bits than a float, and convert to one exactly.
+template <class T>
+constexpr bool kIsShortFloat = kIsHalf<T> || kIsFloat8<T>;
+
 /// The type in which partial results of `T` are kept.
 template <class T>
-using Wide = std::conditional_t<kIsHalf<T>, float,
+using Wide = std::conditional_t<kIsShortFloat<T>, float,
                                 std::conditional_t<std::is_same_v<T, BoolByte>, std::uint8_t, T>>;
 
 /// Converts exactly, except that a GPU may change the bits of a Float16 NaN.
@@ -164,7 +171,7 @@ RANKWISE_ELEMENT void visit_op(std::type_identity<T> type, ReduceOp op, Visitor&
 /// Calls `visitor(std::type_identity<T>{}, Op{})` for a pair that supports() accepts.
 template <class Visitor>
 RANKWISE_ELEMENT void visit_reduction(DType dtype, ReduceOp op, Visitor visitor) {
-  visit(dtype, [&](auto type) { visit_op(type, op, visitor); });
+  visit_reducible(dtype, [&](auto type) { visit_op(type, op, visitor); });
 }
 
 }  // namespace rankwise::detail

@@ -16,9 +16,9 @@ struct BoolByte {
   std::uint8_t byte;
 };
 
-/// Calls `visitor(std::type_identity<T>{})` with the dtype's element type.
+/// Calls `visitor(std::type_identity<T>{})` with the element type of a dtype that has reductions.
 template <class Visitor>
-RANKWISE_ELEMENT decltype(auto) visit(DType dtype, Visitor&& visitor) {
+RANKWISE_ELEMENT decltype(auto) visit_reducible(DType dtype, Visitor&& visitor) {
   switch (dtype) {
     case DType::Bool:
       return visitor(std::type_identity<BoolByte>{});
@@ -44,6 +44,9 @@ RANKWISE_ELEMENT decltype(auto) visit(DType dtype, Visitor&& visitor) {
       return visitor(std::type_identity<float>{});
     case DType::Float64:
       return visitor(std::type_identity<double>{});
+    case DType::Float8E4M3:
+    case DType::Float8E5M2:
+      break;
   }
 #ifdef __CUDA_ARCH__
   __builtin_unreachable();
@@ -52,7 +55,15 @@ RANKWISE_ELEMENT decltype(auto) visit(DType dtype, Visitor&& visitor) {
 #endif
 }
 
-/// Does the same for a dtype that is known to be a float.
+/// Does the same for any dtype.
+template <class Visitor>
+RANKWISE_ELEMENT decltype(auto) visit(DType dtype, Visitor&& visitor) {
+  if (dtype == DType::Float8E4M3) return visitor(std::type_identity<Float8E4M3>{});
+  if (dtype == DType::Float8E5M2) return visitor(std::type_identity<Float8E5M2>{});
+  return visit_reducible(dtype, visitor);
+}
+
+/// Does the same for a dtype for which is_float() holds.
 template <class Visitor>
 RANKWISE_ELEMENT void visit_float(DType dtype, Visitor&& visitor) {
   if (dtype == DType::Float16) return visitor(std::type_identity<Float16>{});

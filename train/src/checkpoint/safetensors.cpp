@@ -44,6 +44,10 @@ const char* safetensors_code(DType dtype) {
       return "F32";
     case DType::Float64:
       return "F64";
+    case DType::Float8E4M3:
+      return "F8_E4M3";
+    case DType::Float8E5M2:
+      return "F8_E5M2";
   }
   throw UsageError("not a DType: " + to_string(dtype));
 }

@@ -49,7 +49,9 @@ void StateLoader::require_compatible(const std::string& name,
   }
   const StoredTensor& stored = found->second;
   const DType dtype = entry.tensor.dtype();
-  const bool converts = detail::is_float(dtype) && detail::is_float(stored.dtype);
+  // An 8-bit float widens exactly, but a load into one would need a scale.
+  const bool converts = detail::is_float(dtype) &&
+                        (detail::is_float(stored.dtype) || detail::is_float8(stored.dtype));
   if (stored.shape == whole && (stored.dtype == dtype || converts)) return;
   fail_at(reader_.folder(),
           fmt::format("its tensor {} is {}{}, and this program's is {}{}", detail::quote(name),

@@ -19,11 +19,11 @@ Accumulator::Accumulator(Tensor sum, DType term, int terms, bool tree_order, con
 
 void Accumulator::add(const Tensor& term, int index, const CallSite& site) const {
   if (terms_ == 1) {
-    if (!detail::same_memory(term, sum_)) detail::convert(term, sum_, site);
+    if (!detail::same_memory(term, sum_)) convert(term, sum_, site);
     return;
   }
   Tensor right = term;
-  if (term.dtype() != sum_.dtype()) detail::convert(term, right = widened_, site);
+  if (term.dtype() != sum_.dtype()) convert(term, right = widened_, site);
   if (!tree_order_) {
     return index == 0 ? sum_.copy_from(right, site)
                       : fold(std::array{sum_, right}, sum_, ReduceOp::Sum, site);

@@ -208,7 +208,7 @@ class BucketSync : public detail::GradientSync {
     divide_by_samples(sums, samples, at);
     for (std::size_t i = 0; i < gradients_.size(); ++i) {
       const Tensor& mean = gradients_[i].accumulator.sum();
-      if (!detail::same_memory(mean, tensors_[i])) detail::convert(mean, tensors_[i], at);
+      if (!detail::same_memory(mean, tensors_[i])) convert(mean, tensors_[i], at);
     }
   }
 

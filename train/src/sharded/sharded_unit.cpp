@@ -107,7 +107,7 @@ void ShardedUnit::initialize(const ShardedDataParallel::Use& fill, const Process
   for (FlatShard& shard : shards_) {
     const Tensor values = shard.step.values->tensor.named(label("values"));
     all.broadcast(values, 0, site);
-    detail::convert(local_shard(values), shard.master, site);
+    convert(local_shard(values), shard.master, site);
   }
   free_values(site);
 }
@@ -119,7 +119,7 @@ void ShardedUnit::gather(const CallSite& site) {
     step.values = resources_->weights.acquire(whole_shape(shard.flat), shard.flat.dtype,
                                               resources_->device, site);
     const Tensor values = step.values->tensor.named(label("values"));
-    detail::convert(shard.master, local_shard(values), site);
+    convert(shard.master, local_shard(values), site);
     if (resources_->shard_group.size() == 1) continue;
     step.allgather =
         in_flight(resources_->shard_group.iallgather(local_shard(values), values, site), site);
@@ -186,7 +186,7 @@ std::vector<Tensor> ShardedUnit::start_reduction(int round, bool idle, const Cal
                  ? BufferPool::Allocation{shard.accumulator->sum()}
                  : resources_->wide_gradients.acquire(narrow.shape(), shard.master.dtype(),
                                                       resources_->device, site);
-      detail::convert(narrow, term.tensor, site);
+      convert(narrow, term.tensor, site);
     }
     if (idle) for_each_element(MinusZero(), "fill with -0", term.tensor, site);
 

@@ -129,7 +129,7 @@ class KernelModel {
   /// Returns the time of a kernel that computes `product` at `rate`, and moves `bytes`.
   double tiled_time(const MatrixProduct& product, double rate, double bytes) const;
 
-  std::array<double, static_cast<std::size_t>(DType::Float64) + 1> peaks_{};
+  std::array<double, detail::kDTypeCount> peaks_{};
   double bandwidth_;
   double host_bandwidth_;
   double multiprocessors_;

@@ -15,7 +15,12 @@
 
 namespace rankwise::detail {
 
+/// Returns whether `dtype` is a float on which Rankwise computes, and so has at least 16 bits.
 bool is_float(DType dtype);
+/// Returns whether it is an 8-bit float, which Rankwise only moves and converts.
+constexpr bool is_float8(DType dtype) {
+  return dtype == DType::Float8E4M3 || dtype == DType::Float8E5M2;
+}
 
 /// Returns the dtype that holds partial results of `dtype`, which is Float32 for the 16-bit floats.
 DType accumulator_of(DType dtype);
@@ -63,10 +68,6 @@ Tensor uninitialized(const Shape& shape, DType dtype, const Device& device,
 
 /// Sets all bytes to zero.
 void clear(const Tensor& tensor, const CallSite& site = std::source_location::current());
-
-/// Converts as Tensor::to(DType) does, into `out`, which must have the shape and device of `in`.
-void convert(const Tensor& in, const Tensor& out,
-             const CallSite& site = std::source_location::current());
 
 /// Returns a hash of the tensor's bytes, or 0 if it has no elements or no values. This function and
 /// the next two read a GPU tensor through on_host().
