@@ -79,7 +79,7 @@ bool is_surplus_shard(std::int64_t size, std::int64_t start, std::int64_t length
 /// Returns whether a piece that is not empty begins past the end of its whole or its block, in a
 /// place that padding does not explain.
 bool is_misplaced(const Piece& piece) {
-  const auto& [whole, corner, block, first] = piece.part;
+  const auto& [whole, corner, block, first, stored_shape] = piece.part;
   if (corner[0] >= whole[0] && !is_surplus_shard(whole[0], corner[0], block[0])) return true;
   const std::int64_t size = numel_of(block);
   if (first < size || is_surplus_shard(size, first, piece.count)) return false;
@@ -159,7 +159,7 @@ Piece piece_of(const Tensor& tensor, const std::optional<Part>& part) {
   Piece piece{with_defaults(part, tensor.shape()), tensor.numel()};
   if (why_invalid(piece).empty() || !can_be_padded(tensor.shape(), piece.part)) return piece;
 
-  const auto& [whole, corner, block, first] = piece.part;
+  const auto& [whole, corner, block, first, stored_shape] = piece.part;
   const std::int64_t start = std::min(corner[0], whole[0]);
   if (start < 0) return piece;
   Piece clipped{{whole, with_first_extent(corner, start),
@@ -192,7 +192,7 @@ bool comes_before(const Piece& one, const Piece& other) {
 }
 
 std::string why_invalid(const Piece& piece) {
-  const auto& [whole, corner, block, first] = piece.part;
+  const auto& [whole, corner, block, first, stored_shape] = piece.part;
   try {
     numel_of(whole);
   } catch (const UsageError& error) {

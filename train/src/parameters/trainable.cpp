@@ -49,7 +49,7 @@ Parameters trainable(const Parameters& parameters) {
   std::set<std::string_view> names;
   std::set<const bool*> flags;
   for (const Parameter& parameter : parameters) {
-    const auto& [name, value, gradient, part, used] = parameter;
+    const auto& [name, value, gradient, part, used, working_value] = parameter;
     if (!names.insert(name).second) refuse(parameter, "the name stands twice");
     if (const std::string reason = why_invalid(piece_of(value, part)); !reason.empty())
       refuse(parameter, reason);
