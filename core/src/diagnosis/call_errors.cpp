@@ -63,6 +63,10 @@ std::string_view mismatch_hint(std::span<const Signature> calls, std::string_vie
     return "in PyTorch, all must pass CPU tensors or all CUDA tensors; in C++, a helper must meet "
            "the same helper";
   }
+  if (call.is_transfer() && field == "name") {
+    return "transfers between two ranks meet in order; look for a swap, or else give both ends one "
+           "name, or one end none";
+  }
   if (call.is_transfer()) {
     return "transfers between two ranks meet in order, and both ends need one dtype and shape";
   }

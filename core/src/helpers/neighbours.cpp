@@ -49,7 +49,8 @@ struct NeighbourTransfers {
       return {};
     }
     Batch batch(detail::group_of(member));
-    if (to) batch.send(detail::overlap(in, out) ? in.clone(site) : in, *to, site);
+    // The send has no name, because `in` and the peer's `out` may well have different ones.
+    if (to) batch.send((detail::overlap(in, out) ? in.clone(site) : in).named(""), *to, site);
     if (from) {
       batch.recv(out, *from, site);
     } else {

@@ -118,7 +118,8 @@ std::optional<std::string_view> difference(const Signature& a, const Signature& 
     if (a.peer != b.peer) return "root";
   }
   if (foreign_dtype(a) != foreign_dtype(b)) return "dtype";
-  if (!transfer && a.name != b.name) return "name";
+  const bool compares_names = !transfer || (!a.name.empty() && !b.name.empty());
+  if (compares_names && a.name != b.name) return "name";
   if (a.dtype != b.dtype) return "dtype";
   if (a.shape != b.shape) return "shape";
   if (a.rows != b.rows) return "rows";

@@ -13,13 +13,14 @@ bool moves_the_same(const Tensor& a, const Tensor& b) {
   return a.shape() == b.shape() && a.dtype() == b.dtype() && a.device() == b.device();
 }
 
-/// Returns the absent peer's end of `transfer`. It has its own copy of the mirror's data.
+/// Returns the absent peer's end of `transfer`. It has its own copy of the mirror's data, but the
+/// name of `transfer`, since nothing says that the peer names its tensors as this rank does.
 PostedCall peers_end(const Operation& transfer, const PostedCall& mirror, Origin origin) {
   Group group = *transfer.group;
   Operation call = *mirror.call;
   call.peer = std::exchange(group.rank, transfer.peer);
   call.group = std::make_shared<const Group>(std::move(group));
-  call.in = call.out = call.in.clone().named(call.in.name());
+  call.in = call.out = call.in.clone().named(transfer.in.name());
   call.times = nullptr;
   PostedCall posted = mirror;
   posted.request = std::make_shared<Request>(std::vector{std::move(call)}, /*blocking=*/false);

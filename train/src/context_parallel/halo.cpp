@@ -65,7 +65,7 @@ CommHandle Halo::iforward(const Tensor& padded, CallSite site) const {
   }
   if (regions.next) {
     if (regions.overlapping) batch.submit().wait(Stream::current(padded.device()), site);
-    batch.send(regions.tail, *regions.next, site);
+    batch.send(regions.tail.named(""), *regions.next, site);  // Members' names may differ.
   }
   return launch_if_queued(group_, batch.submit(), site);
 }

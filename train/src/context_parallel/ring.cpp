@@ -96,7 +96,8 @@ class RingPass {
       }
       Batch batch(group_);
       batch.send(outgoing.tensors[i], next(), call_.site);
-      batch.recv(incoming.tensors[i], previous_of(group_.rank()), call_.site);
+      // Members need not give their tensors the same names.
+      batch.recv(incoming.tensors[i].named(""), previous_of(group_.rank()), call_.site);
       handles.push_back(launch_if_queued(group_, batch.submit(), call_.site));
     }
     return {std::move(outgoing), std::move(incoming), std::move(handles)};

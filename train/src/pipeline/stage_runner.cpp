@@ -63,7 +63,7 @@ void StageRunner::forward() {
     if (samples < 0) call_.refuse(fmt::format("a micro-batch cannot have {} samples", samples));
     write_samples(samples, state.samples, call_.site);
   }
-  if (!is_last()) state.output_send = send(group_, batch.output.named("output"), next());
+  if (!is_last()) state.output_send = send(group_, batch.output.named("activations"), next());
   if (!with_backward()) retire();
 }
 
@@ -114,7 +114,8 @@ void StageRunner::receive_inputs(int count) {
                         .reshape(plan_.queued ? Shape{} : Shape{1})
                         .named(plan_.queued ? "queued samples" : "samples");
     if (stage_.input_shape) batch.input = zeros(state, stage_.input_shape(batch.index));
-    if (!is_first()) state.input_recv = receive(group_, batch.input.named("input"), previous());
+    if (!is_first())
+      state.input_recv = receive(group_, batch.input.named("activations"), previous());
   }
 }
 
