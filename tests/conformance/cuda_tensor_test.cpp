@@ -216,8 +216,8 @@ TEST_CASE("a GPU converts between floats at any size and alignment") {
       for (int i = 0; i < 27; ++i) {
         const int first = i % 3;
         const int end = first + (i < 18 ? i : 360 + i);
-        const auto convert = [&](const Tensor& out) { convert(on_gpu.slice(first, end), out); };
-        CHECK_MESSAGE(writes_exactly(gpu, host.slice(first, end).to(to), i % 4, convert), from, to,
+        const auto write = [&](const Tensor& out) { convert(on_gpu.slice(first, end), out); };
+        CHECK_MESSAGE(writes_exactly(gpu, host.slice(first, end).to(to), i % 4, write), from, to,
                       i);
       }
     }

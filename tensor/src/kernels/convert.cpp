@@ -18,6 +18,12 @@ template <class From, class To>
 }
 
 void convert_on_host(const detail::ConvertJob& job) {
+  if (job.from == DType::Float32 && (job.to == DType::Float16 || job.to == DType::BFloat16)) {
+    // A fold of one input gives the same bits, and uses the processor's vector instructions.
+    return detail::fold_arrays({&job.in, 1}, job.from,
+                               detail::flat_view(job.out, job.elements, job.to, Device::cpu()),
+                               ReduceOp::Sum, 1);
+  }
   const detail::DefaultFloatMode mode;
   detail::visit_conversion(
       job.from, job.to,
