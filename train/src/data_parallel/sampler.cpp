@@ -44,9 +44,16 @@ Sampler::Sampler(SamplerOptions options) : options_(options) {
     throw UsageError(fmt::format("a sampler needs samples and batch_size above 0, not {} and {}",
                                  options.samples, options.batch_size));
   }
+  if (options.drop_last && options.samples < options.batch_size) {
+    throw UsageError(fmt::format(
+        "a sampler with drop_last has no batches, because its {} samples are fewer than its "
+        "batch_size of {}",
+        options.samples, options.batch_size));
+  }
 }
 
 std::int64_t Sampler::steps_per_epoch() const {
+  if (options_.drop_last) return options_.samples / options_.batch_size;
   return (options_.samples - 1) / options_.batch_size + 1;
 }
 
@@ -64,9 +71,14 @@ std::vector<std::int64_t> Sampler::current(int part, int parts) const {
 }
 
 void Sampler::advance() {
-  const bool last = options_.samples - position_ <= options_.batch_size;
-  position_ = last ? 0 : position_ + options_.batch_size;
-  if (last) ++epoch_;
+  position_ += std::min(options_.batch_size, options_.samples - position_);
+  end_epoch_if_done();
+}
+
+void Sampler::end_epoch_if_done() {
+  if (options_.samples - position_ >= (options_.drop_last ? options_.batch_size : 1)) return;
+  position_ = 0;
+  ++epoch_;
 }
 
 State Sampler::state() {
@@ -92,6 +104,7 @@ State Sampler::state() {
   const auto load = [this, stored] {
     epoch_ = stored[3];
     position_ = stored[4];
+    end_epoch_if_done();  // The run that saved it may have had smaller or short batches.
   };
   return State().add_entry(
       "sampler/place",

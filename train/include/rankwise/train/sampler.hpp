@@ -16,18 +16,20 @@ struct SamplerOptions {
   std::int64_t batch_size = 0;  ///< The number of samples in a step, over all ranks together.
   std::uint64_t seed = 0;       ///< The seed of the shuffle.
   bool shuffle = true;          ///< If it is false, each epoch counts up from 0.
+  bool drop_last = false;  ///< If it is true, an epoch ends before a batch that would be short.
 };
 
 /// Yields the indices of the samples in each batch. Each epoch has its own order and holds every
-/// sample exactly once. Nothing is padded or dropped, so the last batch may be short, and some of
-/// its parts may be empty. The order is computed, not stored, and depends only on the options and
-/// the epoch.
+/// sample exactly once. Nothing is padded, so the last batch may be short, and some of its parts
+/// may be empty. With `drop_last`, that batch's samples are left out of the epoch instead. The
+/// order is computed, not stored, and depends only on the options and the epoch.
 class Sampler {
  public:
-  /// Throws a UsageError unless `samples` and `batch_size` are above 0.
+  /// Throws a UsageError unless `samples` and `batch_size` are above 0. With `drop_last`, there
+  /// must be enough samples for one batch.
   explicit Sampler(SamplerOptions options);
 
-  /// Returns the number of batches in an epoch, including a short last one.
+  /// Returns the number of batches in an epoch, including a short last one unless it is dropped.
   std::int64_t steps_per_epoch() const;
 
   /// Cuts the global batch of a step into `parts` nearly equal parts, one for each rank or
@@ -45,10 +47,13 @@ class Sampler {
   std::int64_t epoch() const { return epoch_; }
   /// Returns the state for a checkpoint: the position. The state refers to this object, which must
   /// outlive it and not move. The position counts samples, so a run may resume with another batch
-  /// size. If any other option has changed, the load throws a CheckpointError and changes nothing.
+  /// size or `drop_last`. If any other option has changed, the load throws a CheckpointError and
+  /// changes nothing.
   State state();
 
  private:
+  // Moves the position to the next epoch if no batch is left in this one.
+  void end_epoch_if_done();
   // Returns one part of the batch that begins at position `first` of the epoch.
   std::vector<std::int64_t> batch_at(std::int64_t epoch, std::int64_t first, int part,
                                      int parts) const;
