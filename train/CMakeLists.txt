@@ -11,8 +11,9 @@ rankwise_library(train
     src/data_parallel/nested_steps.cpp src/data_parallel/replicas.cpp src/data_parallel/sampler.cpp
     src/data_parallel/step_counts.cpp
   src/drift/comparison.cpp src/drift/diagnosis.cpp src/drift/monitor.cpp src/drift/watches.cpp
-  src/optimizers/gradient_guard.cpp src/optimizers/optimizers.cpp src/optimizers/powers.cpp
-    src/optimizers/replica_check.cpp src/optimizers/scaling.cpp src/optimizers/stepper.cpp
+  src/optimizers/gradient_factors.cpp src/optimizers/gradient_guard.cpp
+    src/optimizers/optimizers.cpp src/optimizers/powers.cpp src/optimizers/replica_check.cpp
+    src/optimizers/scaling.cpp src/optimizers/stepper.cpp
   src/parameters/gradient_status.cpp src/parameters/ownership.cpp src/parameters/parts.cpp
     src/parameters/state.cpp src/parameters/tied_weights.cpp src/parameters/trainable.cpp
   src/pipeline/pipeline.cpp src/pipeline/schedule.cpp src/pipeline/stage_runner.cpp

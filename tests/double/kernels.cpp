@@ -11,6 +11,7 @@
 #include "tensor/src/kernels/order_key_job.hpp"
 #include "tensor/src/kernels/squares_job.hpp"
 #include "train/src/data_parallel/count_jobs.hpp"
+#include "train/src/optimizers/master_job.hpp"
 #include "train/src/optimizers/step_jobs.hpp"
 #include "train/src/optimizers/updates.hpp"
 #include "train/src/tensor_parallel/strided_copy.hpp"
@@ -87,6 +88,19 @@ void translate(train::ElementwiseJob<Function, kArrays>& job, int gpu) {
   }
 }
 
+template <class Update, std::size_t kKept>
+void translate(train::MasterJob<Update, kKept>& job, int gpu) {
+  for (auto& [item, end] : std::span(job.list.entries).first(job.list.size)) {
+    const std::size_t narrow = item.elements * size_of(job.dtype);
+    for (float*& array : item.floats) translate_pointer(array, gpu, item.elements);
+    item.gradient =
+        Machine::get().at(gpu, item.gradient, item.factor != nullptr ? narrow : 2 * narrow);
+    item.working = Machine::get().at(gpu, item.working, narrow);
+    translate_pointer(item.update, gpu);
+    translate_pointer(item.factor, gpu);
+  }
+}
+
 template <class Rule>
 void translate(train::BeginStepJob<Rule>& job, int gpu) {
   if constexpr (std::is_same_v<Rule, train::AdamWRule>) {
@@ -105,6 +119,8 @@ void translate(train::BeginStepJob<Rule>& job, int gpu) {
   }
   translate_pointer(job.steps, gpu, rows);
   translate_pointer(job.updates, gpu, rows);
+  translate_pointer(job.next_factors, gpu, rows);
+  translate_pointer(job.factors, gpu, rows);
 }
 
 void translate(train::SetRateJob& job, int gpu) { translate_pointer(job.stored, gpu); }
@@ -165,6 +181,8 @@ std::function<void()> emulate(const void* kernel, const void* job, int gpu, std:
                   ElementwiseJob<train::SgdUpdate, 2>, ElementwiseJob<train::SgdUpdate, 3>,
                   ElementwiseJob<train::AdamWUpdate, 4>, ElementwiseJob<train::MinusZero, 1>,
                   ElementwiseJob<train::Mean, 1>, ElementwiseJob<train::Scale, 1>,
+                  ElementwiseJob<train::Fill, 1>, train::MasterJob<train::SgdUpdate, 0>,
+                  train::MasterJob<train::SgdUpdate, 1>, train::MasterJob<train::AdamWUpdate, 2>,
                   train::BeginStepJob<train::SgdRule>, train::BeginStepJob<train::AdamWRule>,
                   train::SetRateJob, train::AdmitJob, train::StridedCopyJob, train::FindNonzeroJob,
                   train::CountBatchJob, train::ClearUsesJob>(kernel, job, gpu, threads);

@@ -2,6 +2,7 @@
 // Elementwise needs a line here, and an entry in tests/double/kernels.cpp.
 
 #include "data_parallel/count_jobs.hpp"
+#include "optimizers/master_job.hpp"
 #include "optimizers/step_jobs.hpp"
 #include "optimizers/updates.hpp"
 #include "tensor_parallel/strided_copy.hpp"
@@ -16,6 +17,10 @@ template const void* kernel_of<train::ElementwiseJob<train::AdamWUpdate, 4>>();
 template const void* kernel_of<train::ElementwiseJob<train::MinusZero, 1>>();
 template const void* kernel_of<train::ElementwiseJob<train::Mean, 1>>();
 template const void* kernel_of<train::ElementwiseJob<train::Scale, 1>>();
+template const void* kernel_of<train::ElementwiseJob<train::Fill, 1>>();
+template const void* kernel_of<train::MasterJob<train::SgdUpdate, 0>>();
+template const void* kernel_of<train::MasterJob<train::SgdUpdate, 1>>();
+template const void* kernel_of<train::MasterJob<train::AdamWUpdate, 2>>();
 template const void* kernel_of<train::BeginStepJob<train::SgdRule>>();
 template const void* kernel_of<train::BeginStepJob<train::AdamWRule>>();
 template const void* kernel_of<train::SetRateJob>();

@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 
 #include "drift/diagnosis.hpp"
@@ -46,14 +47,21 @@ std::uint64_t hash_in_place(const Tensor& tensor) {
 }
 
 template <class T>
-GradientSample first_nonzero(const Tensor& gradient) {
+GradientSample first_nonzero(const Tensor& gradient, double factor) {
   const auto* values = static_cast<const T*>(gradient.data());
   const std::int64_t count = gradient.numel();
   GradientSample sample;
   for (std::int64_t i = 0; i < count && sample.size < sample.elements.size(); ++i) {
-    if (values[i] != 0) sample.elements[sample.size++] = {i, values[i]};
+    if (values[i] != 0) sample.elements[sample.size++] = {i, values[i] * factor};
   }
   return sample;
+}
+
+GradientSample sample_of(const Tensor& gradient, double factor) {
+  if (gradient.dtype() == DType::Float16) return first_nonzero<Float16>(gradient, factor);
+  if (gradient.dtype() == DType::BFloat16) return first_nonzero<BFloat16>(gradient, factor);
+  return gradient.dtype() == DType::Float64 ? first_nonzero<double>(gradient, factor)
+                                            : first_nonzero<float>(gradient, factor);
 }
 
 /// Calls `work` now, or in each launch of the graph that is being captured on `gpu`.
@@ -150,16 +158,16 @@ struct StepWatch::State {
     if (!live) return;
     const auto call = std::make_shared<const OptimizerStep>(
         OptimizerStep{++steps, function, site, options, live->checks().calls_of(rank)});
-    for (const auto& [i, skipped] : planned) {
+    for (const auto& [i, skipped, stored_factor] : planned) {
       if (!watched[i] || *skipped) continue;
       const Tensor& gradient = parameters[i].gradient;
+      const double factor = stored_factor != nullptr ? *stored_factor : 1;
       running.emplace_back(i, ParameterStep{.call = call,
                                             .before = hash_in_place(parameters[i].value),
-                                            .gradient = hash_in_place(gradient),
+                                            .gradient = hash_in_place(gradient) +
+                                                        std::bit_cast<std::uint64_t>(factor),
                                             .unscaled = live->take_unscaled(rank, gradient.data()),
-                                            .sample = gradient.dtype() == DType::Float64
-                                                          ? first_nonzero<double>(gradient)
-                                                          : first_nonzero<float>(gradient)});
+                                            .sample = sample_of(gradient, factor)});
     }
   }
 

@@ -40,6 +40,7 @@ class StepWatch {
   struct Planned {
     std::size_t index;
     const bool* skipped;
+    const double* gradient_factor;  ///< It is null unless the step itself scales the gradient.
   };
 
   /// `options` are all but the learning rate.

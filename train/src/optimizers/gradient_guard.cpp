@@ -14,6 +14,7 @@
 #include <tuple>
 
 #include "drift/watches.hpp"
+#include "optimizers/gradient_factors.hpp"
 #include "optimizers/replica_check.hpp"
 #include "optimizers/scaling.hpp"
 #include "optimizers/step_jobs.hpp"
@@ -23,6 +24,7 @@
 #include "rankwise/detail/group/local_access.hpp"
 #include "rankwise/detail/helpers/norm.hpp"
 #include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/text.hpp"
 #include "util/capture.hpp"
 #include "util/queued_launches.hpp"
 #include "util/read_back.hpp"
@@ -45,7 +47,8 @@ GradientGuard::GradientGuard(ProcessGroup group, const Parameters& parameters, G
                              CallSite site)
     : group_(std::move(group)),
       options_(options),
-      statuses_(detail::GradientStatusTable::of_this_thread()) {
+      statuses_(detail::GradientStatusTable::of_this_thread()),
+      factors_(detail::GradientFactorTable::of_this_thread()) {
   const detail::HelperCall call("GradientGuard", group_, std::move(site));
   const std::string settings = fmt::format(
       "max_norm {}, loss_scale {} and growth_interval {}", options.max_norm,
@@ -60,8 +63,10 @@ GradientGuard::GradientGuard(ProcessGroup group, const Parameters& parameters, G
   }
 
   std::vector<NamedPiece> named_pieces;
+  std::vector<std::string> names;
   for (const Parameter& parameter : steppable(parameters)) {
     gradients_.push_back(without_padding(parameter.gradient, parameter.part));
+    names.push_back(parameter.name);
     const Tensor value = without_padding(parameter.value, parameter.part);
     detail::check_local_read(value, call.name, call.site);
     // The values are hashed, because equal-sized blocks whose `part` was forgotten look like
@@ -70,6 +75,7 @@ GradientGuard::GradientGuard(ProcessGroup group, const Parameters& parameters, G
                             piece_of(parameter.gradient, parameter.part),
                             detail::fingerprint(value, call.site)});
   }
+  names_ = std::make_shared<const std::vector<std::string>>(std::move(names));
   detail::require_same_text(call, settings, "the options",
                             "all members must give the same options");
   const std::vector<Ownership> ownerships = assign_owners(call, named_pieces);
@@ -115,11 +121,16 @@ CommHandle GradientGuard::queue_admit(CallSite site) {
   const detail::HelperCall call("GradientGuard::admit", group_, std::move(site));
   // Without clipping and a loss scale, the gradients are only read.
   const bool writes = options_.loss_scale || std::isfinite(options_.max_norm);
+  std::vector<Tensor> written;
   for (const Tensor& gradient : gradients_) {
-    writes ? detail::check_local_write(gradient, call.name, call.site)
-           : detail::check_local_read(gradient, call.name, call.site);
+    if (writes && !detail::is_scaled_by_optimizer(gradient)) {
+      detail::check_local_write(written.emplace_back(gradient), call.name, call.site);
+    } else {
+      detail::check_local_read(gradient, call.name, call.site);
+    }
     statuses_->require_final(gradient, call.name, call.site);
   }
+  const std::vector<Tensor> factors = writes ? optimizers_factors(call) : std::vector<Tensor>();
 
   // A replica that the norm leaves out may be the only one that overflowed, so those are watched.
   CommHandle norm_call =
@@ -139,10 +150,42 @@ CommHandle GradientGuard::queue_admit(CallSite site) {
     watch_scaling(group_, gradients_,
                   std::array{options_.max_norm, options_.loss_scale.value_or(1)}, values_.device(),
                   call.site);
-    scale_gradients(gradients_, guard_field<double>(values_, offsetof(GuardValues, scale)),
-                    call.site);
+    const Tensor scale = guard_field<double>(values_, offsetof(GuardValues, scale));
+    scale_gradients(written, scale, call.site);
+    if (!factors.empty()) set_factors(factors, scale, call.site);
   }
   return norm_call;
+}
+
+std::vector<Tensor> GradientGuard::optimizers_factors(const detail::HelperCall& call) const {
+  std::vector<Tensor> factors;
+  for (std::size_t i = 0; i < gradients_.size(); ++i) {
+    const Tensor& gradient = gradients_[i];
+    if (!detail::is_scaled_by_optimizer(gradient) || gradient.numel() == 0 ||
+        gradient.device() == Device::meta())
+      continue;
+    const auto refuse = [&](std::string_view reason) {
+      call.refuse(fmt::format(
+          "parameter {}: its gradient is {}, and would lose its small values if it were scaled in "
+          "place, so the optimizer must apply the factor; but {}",
+          detail::quote((*names_)[i]), to_string(gradient.dtype()), reason));
+    };
+    const auto found = factors_->find(gradient);
+    if (found.empty()) {
+      refuse(
+          "no Sgd or AdamW holds that gradient\nhint: make the optimizer first, from the same "
+          "tensors, on the thread that makes or calls the guard; an optimizer of your own needs "
+          "float32 gradients");
+    }
+    for (const std::shared_ptr<detail::GradientFactor>& entry : found) {
+      // Each guard has its own list of names, so that list stands for it.
+      if (const auto guard = entry->guard.lock(); guard && guard != names_)
+        refuse("another guard already sets that factor\nhint: let one guard both unscale and clip");
+      entry->guard = names_;
+      factors.push_back(entry->factor);
+    }
+  }
+  return factors;
 }
 
 void GradientGuard::compare_replicas(const detail::HelperCall& call, CommHandle& norm_call) {

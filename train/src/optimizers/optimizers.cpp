@@ -8,9 +8,11 @@
 #include <cmath>
 #include <limits>
 
+#include "optimizers/master_step.hpp"
 #include "optimizers/powers.hpp"
 #include "optimizers/stepper.hpp"
 #include "optimizers/updates.hpp"
+#include "parameters/trainable.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 #include "util/elementwise.hpp"
@@ -49,11 +51,13 @@ std::vector<Tensor> zeros_for(const Parameters& parameters, std::string_view opt
 
 template <class Update>
 std::vector<StepWatch::Planned> planned_updates(
-    const std::vector<detail::Stepper::Planned>& plans) {
+    const detail::Stepper& stepper, const std::vector<detail::Stepper::Planned>& plans) {
   std::vector<StepWatch::Planned> planned;
   for (const auto& [updates, indices] : plans) {
-    for (const std::size_t i : indices)
-      planned.push_back({i, &static_cast<const Update*>(updates.data())[i].skipped});
+    for (const std::size_t i : indices) {
+      planned.push_back({i, &static_cast<const Update*>(updates.data())[i].skipped,
+                         static_cast<const double*>(stepper.gradient_factor(i).data())});
+    }
   }
   return planned;
 }
@@ -80,14 +84,20 @@ void step_with(detail::Stepper& stepper,
   StepWatch& watch = stepper.watch();
   const bool watched = watch.is_active();
   if (watched)
-    watch.before_updates(planned_updates<Update>(plans), what, stepper.captured_on(), site);
+    watch.before_updates(planned_updates<Update>(stepper, plans), what, stepper.captured_on(),
+                         site);
   for (const auto& [updates, indices] : plans) {
     Elementwise<Update, 2 + sizeof...(Kept)> all({}, what, updates, site);
+    MasterStep<Update, sizeof...(Kept)> masters(what, updates, site);
     for (const std::size_t i : indices) {
-      all.add(static_cast<const Update*>(updates.data()) + i, parameters[i].value,
-              parameters[i].gradient, kept[i]...);
+      const Update* update = static_cast<const Update*>(updates.data()) + i;
+      const Parameter& parameter = parameters[i];
+      has_working_value(parameter)
+          ? masters.add(update, parameter, stepper.gradient_factor(i), kept[i]...)
+          : all.add(update, parameter.value, parameter.gradient, kept[i]...);
     }
     all.finish();
+    masters.finish();
   }
   if (watched) watch.after_updates(what, stepper.captured_on(), site);
 }

@@ -1,4 +1,4 @@
-// Implements scaling.hpp with the functions Mean and Scale, each of which is laid out as its
+// Implements scaling.hpp with the functions Mean, Scale and Fill, each of which is laid out as its
 // number.
 
 #include "optimizers/scaling.hpp"
@@ -48,6 +48,10 @@ void divide_by_samples(std::span<const Tensor> sums, const Tensor& samples, cons
 void scale_gradients(std::span<const Tensor> gradients, const Tensor& factor,
                      const CallSite& site) {
   apply_with_number<Scale, double>("scale gradients", gradients, factor, site);
+}
+
+void set_factors(std::span<const Tensor> scalars, const Tensor& factor, const CallSite& site) {
+  apply_with_number<Fill, double>("set gradient factors", scalars, factor, site);
 }
 
 }  // namespace rankwise::train

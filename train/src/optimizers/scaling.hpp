@@ -16,4 +16,7 @@ void divide_by_samples(std::span<const Tensor> sums, const Tensor& samples, cons
 /// factor of 1 touches nothing.
 void scale_gradients(std::span<const Tensor> gradients, const Tensor& factor, const CallSite& site);
 
+/// Sets Float64 scalars in the same way to `factor`.
+void set_factors(std::span<const Tensor> scalars, const Tensor& factor, const CallSite& site);
+
 }  // namespace rankwise::train

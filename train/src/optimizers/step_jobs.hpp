@@ -80,6 +80,10 @@ struct BeginStepJob {
   // These two have an element for each index.
   std::int64_t* steps;
   typename Rule::Update* updates;
+  // So have these two, which are null unless a gradient has 16 bits. The first holds the factors
+  // that a GradientGuard has left, and each of those serves one step.
+  double* next_factors;
+  double* factors;
   std::array<Item, detail::kMaxListBytes / sizeof(Item)> items;
   std::int64_t count;
 
@@ -91,6 +95,10 @@ struct BeginStepJob {
     RANKWISE_NO_UNROLL
     for (std::int64_t i = first; i < count; i += stride) {
       const auto [index, uses] = items[i];
+      if (factors != nullptr) {
+        factors[index] = next_factors[index];
+        next_factors[index] = 1;
+      }
       if (allowed && (uses == nullptr || *uses != 0)) {
         updates[index] = rule.update(value, ++steps[index]);
       } else {

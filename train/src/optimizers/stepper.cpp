@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "parameters/parts.hpp"
 #include "parameters/trainable.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
 #include "rankwise/detail/group/local_access.hpp"
@@ -31,6 +32,11 @@ T* address_unless_empty(const Tensor& tensor) {
   return tensor.numel() == 0 ? nullptr : static_cast<T*>(tensor.data());
 }
 
+Tensor scalar_at(const Tensor& numbers, std::size_t index) {
+  const auto row = static_cast<std::int64_t>(index);
+  return numbers.slice(row, row + 1).reshape({});
+}
+
 }  // namespace
 
 Stepper::Stepper(const train::Parameters& parameters, std::size_t update_bytes,
@@ -48,6 +54,22 @@ Stepper::Stepper(const train::Parameters& parameters, std::size_t update_bytes,
                          Tensor::zeros({rows}, DType::Int64, device, site),
                          Tensor::zeros({rows, update_bytes}, DType::UInt8, device, site)});
   }
+  for (std::size_t i = 0; i < rows; ++i) {
+    if (is_scaled_by_optimizer(parameters_[i].gradient)) offer_factor(i, site);
+  }
+}
+
+void Stepper::offer_factor(std::size_t index, const CallSite& site) {
+  DeviceMemory& memory = memories_[memory_of_[index]];
+  if (memory.factors.numel() == 0) {
+    memory.next_factors = Tensor::full({parameters_.size()}, 1.0).to(memory.device, site);
+    memory.factors = Tensor::zeros({parameters_.size()}, DType::Float64, memory.device, site);
+  }
+  const train::Parameter& parameter = parameters_[index];
+  offered_factors_.push_back(std::make_shared<GradientFactor>(
+      GradientFactor{.gradient = train::without_padding(parameter.gradient, parameter.part),
+                     .factor = scalar_at(memory.next_factors, index)}));
+  GradientFactorTable::of_this_thread()->add(offered_factors_.back());
 }
 
 std::vector<Device> Stepper::devices() const {
@@ -57,8 +79,12 @@ std::vector<Device> Stepper::devices() const {
 }
 
 Tensor Stepper::steps(std::size_t index) const {
-  const auto row = static_cast<std::int64_t>(index);
-  return memories_[memory_of_[index]].steps.slice(row, row + 1).reshape({});
+  return scalar_at(memories_[memory_of_[index]].steps, index);
+}
+
+Tensor Stepper::gradient_factor(std::size_t index) const {
+  if (!is_scaled_by_optimizer(parameters_[index].gradient)) return {};
+  return scalar_at(memories_[memory_of_[index]].factors, index);
 }
 
 void Stepper::set_learning_rate(double rate, const CallSite& site) {
@@ -93,6 +119,7 @@ std::vector<std::size_t> Stepper::parameters_to_step(std::string_view what,
     if (statuses_->is_used(parameter, what, site)) {
       check_local_read(parameter.gradient, what, site);
       check_local_write(parameter.value, what, site);
+      check_local_write(parameter.working_value, what, site);
       indices.push_back(i);
     }
     statuses_->require_final(parameter.gradient, what, site);
@@ -133,11 +160,13 @@ void Stepper::queue_decisions(const DeviceMemory& memory, const DeviceRule<Rule>
       .failed = address_unless_empty<std::uint32_t>(flags.failed),
       .condition = address_unless_empty<std::uint8_t>(flags.condition),
       .steps = static_cast<std::int64_t*>(memory.steps.data()),
-      .updates = static_cast<typename Rule::Update*>(memory.updates.data())};
+      .updates = static_cast<typename Rule::Update*>(memory.updates.data()),
+      .next_factors = address_unless_empty<double>(memory.next_factors),
+      .factors = address_unless_empty<double>(memory.factors)};
   const auto declare = [&] {
     Kernel kernel{fmt::format("begin {}", what),
                   {flags.condition, flags.failed, later_rate, rule.tables[0], rule.tables[1]},
-                  {memory.steps, memory.updates}};
+                  {memory.steps, memory.updates, memory.next_factors, memory.factors}};
     for (const auto& item : std::span(job.items).first(job.count))
       kernel.reads.push_back(statuses_->use_count(parameters_[item.index].gradient));
     return kernel;

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "drift/watches.hpp"
+#include "optimizers/gradient_factors.hpp"
 #include "optimizers/step_jobs.hpp"
 #include "parameters/gradient_status.hpp"
 #include "rankwise/detail/group/failure_check.hpp"
@@ -43,6 +44,9 @@ class Stepper {
   std::vector<Device> devices() const;
   /// Returns a parameter's count of steps, as an Int64 scalar on its device.
   Tensor steps(std::size_t index) const;
+  /// Returns the factor by which the step that has begun must multiply a parameter's gradient, as a
+  /// Float64 scalar on its device. It is an empty tensor unless the gradient has 16 bits.
+  Tensor gradient_factor(std::size_t index) const;
 
   train::StepWatch& watch() { return watch_; }
   /// Returns the GPU on which the last begin_step() was captured into a graph, or null.
@@ -58,13 +62,16 @@ class Stepper {
                                   const CallSite& site);
 
  private:
-  /// What the kernels of one device need. The last two have a row for each parameter.
+  /// What the kernels of one device need. The last four have a row for each parameter.
   struct DeviceMemory {
     Device device;
     Tensor failed;
     Tensor later_rate;
     Tensor steps;
     Tensor updates;
+    // These two are empty unless a gradient on the device has 16 bits.
+    Tensor next_factors = {};
+    Tensor factors = {};
   };
 
   /// Scalars on one device by which its kernels skip a whole step. Each may be empty.
@@ -73,6 +80,8 @@ class Stepper {
     Tensor condition;
   };
 
+  /// Lets a GradientGuard find the factor for a parameter's 16-bit gradient.
+  void offer_factor(std::size_t index, const CallSite& site);
   /// Queues the decisions for the parameters of `plan`, which are on the device of `memory`.
   template <class Rule>
   void queue_decisions(const DeviceMemory& memory, const DeviceRule<Rule>& rule, const Flags& flags,
@@ -88,6 +97,7 @@ class Stepper {
   FailureCheck failure_check_;
   std::vector<DeviceMemory> memories_;
   std::vector<std::size_t> memory_of_;  // For each parameter, an index into memories_.
+  std::vector<std::shared_ptr<GradientFactor>> offered_factors_;
   train::LearningRate rate_;
   train::StepWatch watch_;
   bool captured_ = false;

@@ -81,6 +81,20 @@ struct Scale {
   }
 };
 
+/// Sets an element to `value`.
+struct Fill {
+  static constexpr bool kOnlyWrites = true;
+
+  double value;
+
+  RANKWISE_ELEMENT static bool skips() { return false; }
+
+  template <class T>
+  RANKWISE_ELEMENT void operator()(T& element) const {
+    element = static_cast<T>(value);
+  }
+};
+
 /// Divides a sum by its number of samples. The mean of no samples is zero. A negative number
 /// marks an invalid step, and gives NaN.
 struct Mean {

@@ -9,12 +9,15 @@ namespace rankwise::train {
 /// Returns whether the parameter's gradient was left empty.
 bool is_frozen(const Parameter& parameter);
 
+/// Returns whether the parameter was given a working_value, which may have no elements.
+bool has_working_value(const Parameter& parameter);
+
 /// Returns the parameters that are not frozen. Throws a UsageError that names the first
 /// parameter that cannot be trained, such as one that repeats a name or whose gradient does not
 /// match its value.
 Parameters trainable(const Parameters& parameters);
-/// Does the same as trainable(), but also refuses 16-bit floats, which the optimizers
-/// cannot update.
+/// Does the same as trainable(), but also refuses 16-bit values, in which the optimizers' small
+/// updates would be lost.
 Parameters steppable(const Parameters& parameters);
 
 /// Returns where a part begins, as a suffix for the parameter's name, such as " at [0, 4]". It is

@@ -8,12 +8,14 @@
 #include <memory>
 #include <optional>
 #include <source_location>
+#include <string>
 #include <vector>
 
 #include "rankwise/process_group.hpp"
 #include "rankwise/train/state.hpp"
 
 namespace rankwise::detail {
+class GradientFactorTable;
 struct GradientReplica;
 struct HelperCall;
 class GradientStatusTable;
@@ -34,7 +36,10 @@ struct GuardOptions {
 };
 
 /// Unscales and clips the gradients before the optimizer's step, and detects overflow. It keeps
-/// views of the gradients, which must be float32 or float64.
+/// views of the gradients, and takes the parameters that the optimizers take.
+///
+/// It never writes a 16-bit gradient, in which small values would underflow. It hands its factor to
+/// the Sgd or AdamW that holds the gradient, whose next step applies the factor in float32.
 ///
 ///     if (guard.admit()) optimizer.step();
 ///     optimizer.step_if(guard.admit_on_stream());  // The same, but the host waits for no GPU.
@@ -63,6 +68,9 @@ class GradientGuard {
   /// those of shards without a `part` do. Gradients on a GPU must be copied to the host for that,
   /// so they are compared only in steps 1, 2, 4, 8 and so on. If such a step overflows, the
   /// next one takes its place.
+  ///
+  /// With `max_norm` or `loss_scale`, it throws a UsageError for a 16-bit gradient that no Sgd or
+  /// AdamW holds, or that another guard scales.
   [[nodiscard]] bool admit(CallSite site = Here::current());
   /// Does the same on the current stream, and returns the verdict as a Bool scalar, which the next
   /// call overwrites. With all gradients on a GPU, the host waits for that GPU only in the steps
@@ -89,15 +97,19 @@ class GradientGuard {
   void place(const detail::HelperCall& call);
   /// Returns the handle of its last collective.
   CommHandle queue_admit(CallSite site);
+  /// Returns the optimizers' factors for the 16-bit gradients.
+  std::vector<Tensor> optimizers_factors(const detail::HelperCall& call) const;
   void compare_replicas(const detail::HelperCall& call, CommHandle& norm_call);
 
   ProcessGroup group_;
   GuardOptions options_;
   std::vector<Tensor> gradients_;
+  std::shared_ptr<const std::vector<std::string>> names_;  // One for each gradient.
   std::vector<Tensor> counted_;    // The gradients that this member adds to the norm.
   std::vector<Tensor> uncounted_;  // The replicas that another member adds.
   std::shared_ptr<const std::vector<detail::GradientReplica>> replicas_;
   std::shared_ptr<const detail::GradientStatusTable> statuses_;
+  std::shared_ptr<detail::GradientFactorTable> factors_;
   // The next three say what any of the members has.
   bool gpu_gradients_ = false;
   bool host_replicas_ = false;

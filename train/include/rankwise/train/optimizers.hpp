@@ -1,6 +1,10 @@
 // The SGD and AdamW optimizers, which follow PyTorch's definitions and skip frozen and unused
-// parameters. They keep views of the parameters, which must be float32 or float64. Each element is
-// updated on its own, so the results do not depend on how the parameters are split among ranks.
+// parameters. They keep views of the parameters, whose values must be float32 or float64. Each
+// element is updated on its own, so the results do not depend on how the parameters are split among
+// ranks.
+//
+// A parameter with a working_value may have a 16-bit gradient. The kernel that steps it widens the
+// gradient, updates the float32 value, and writes the rounded result to the working_value.
 //
 // On NCCL, a step on the GPU changes nothing if a call before it has failed. If the host already
 // knows of the failure, the step throws the world's error.
@@ -40,7 +44,7 @@ struct SgdOptions {
 class Sgd {
  public:
   /// Allocates a zeroed velocity for each parameter, unless the momentum is 0. Throws a UsageError
-  /// for an option out of range or an invalid parameter, such as one with 16-bit floats.
+  /// for an option out of range or an invalid parameter, such as one with a 16-bit value.
   explicit Sgd(const Parameters& parameters, SgdOptions options = {},
                const CallSite& site = std::source_location::current());
   Sgd(Sgd&&) = default;
@@ -82,7 +86,7 @@ struct AdamWOptions {
 class AdamW {
  public:
   /// Allocates two zeroed moments for each parameter. Throws a UsageError for an option out of
-  /// range or an invalid parameter, such as one with 16-bit floats.
+  /// range or an invalid parameter, such as one with a 16-bit value.
   explicit AdamW(const Parameters& parameters, AdamWOptions options = {},
                  const CallSite& site = std::source_location::current());
   AdamW(AdamW&&) = default;
