@@ -11,6 +11,8 @@ rankwise_library(train
     src/data_parallel/nested_steps.cpp src/data_parallel/replicas.cpp src/data_parallel/sampler.cpp
     src/data_parallel/step_counts.cpp
   src/drift/comparison.cpp src/drift/diagnosis.cpp src/drift/monitor.cpp src/drift/watches.cpp
+  src/expert_parallel/expert_parallel.cpp src/expert_parallel/routing_plan.cpp
+    src/expert_parallel/row_jobs.cpp
   src/optimizers/gradient_factors.cpp src/optimizers/gradient_guard.cpp
     src/optimizers/optimizers.cpp src/optimizers/powers.cpp src/optimizers/replica_check.cpp
     src/optimizers/scaling.cpp src/optimizers/stepper.cpp

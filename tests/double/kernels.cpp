@@ -11,6 +11,7 @@
 #include "tensor/src/kernels/order_key_job.hpp"
 #include "tensor/src/kernels/squares_job.hpp"
 #include "train/src/data_parallel/count_jobs.hpp"
+#include "train/src/expert_parallel/row_jobs.hpp"
 #include "train/src/optimizers/master_job.hpp"
 #include "train/src/optimizers/step_jobs.hpp"
 #include "train/src/optimizers/updates.hpp"
@@ -135,6 +136,19 @@ void translate(train::StridedCopyJob& job, int gpu) {
   job.out = Machine::get().at(gpu, job.out, bytes(job.out_pitch));
 }
 
+void translate(train::GatherRowsJob& job, int gpu) {
+  if (job.in_rows > 0) translate_pointer(job.in, gpu, job.in_rows * job.row_bytes);
+  translate_pointer(job.out, gpu, job.out_rows * job.row_bytes);
+  translate_pointer(job.indices, gpu, job.out_rows);
+}
+
+void translate(train::SumRowsJob& job, int gpu) {
+  const std::size_t row_bytes = job.width * size_of(job.dtype);
+  if (job.in_rows > 0) job.in = Machine::get().at(gpu, job.in, job.in_rows * row_bytes);
+  job.out = Machine::get().at(gpu, job.out, job.out_rows * row_bytes);
+  if (job.terms > 0) translate_pointer(job.indices, gpu, job.out_rows * job.terms);
+}
+
 void translate(train::FindNonzeroJob& job, int gpu) {
   job.words = reinterpret_cast<const std::uint16_t*>(
       Machine::get().at(gpu, job.words, job.count * sizeof(*job.words)));
@@ -185,7 +199,8 @@ std::function<void()> emulate(const void* kernel, const void* job, int gpu, std:
                   train::MasterJob<train::SgdUpdate, 1>, train::MasterJob<train::AdamWUpdate, 2>,
                   train::BeginStepJob<train::SgdRule>, train::BeginStepJob<train::AdamWRule>,
                   train::SetRateJob, train::AdmitJob, train::StridedCopyJob, train::FindNonzeroJob,
-                  train::CountBatchJob, train::ClearUsesJob>(kernel, job, gpu, threads);
+                  train::CountBatchJob, train::ClearUsesJob, train::GatherRowsJob,
+                  train::SumRowsJob>(kernel, job, gpu, threads);
 }
 
 }  // namespace rankwise::test::gpus

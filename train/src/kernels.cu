@@ -2,6 +2,7 @@
 // Elementwise needs a line here, and an entry in tests/double/kernels.cpp.
 
 #include "data_parallel/count_jobs.hpp"
+#include "expert_parallel/row_jobs.hpp"
 #include "optimizers/master_job.hpp"
 #include "optimizers/step_jobs.hpp"
 #include "optimizers/updates.hpp"
@@ -26,6 +27,8 @@ template const void* kernel_of<train::BeginStepJob<train::AdamWRule>>();
 template const void* kernel_of<train::SetRateJob>();
 template const void* kernel_of<train::AdmitJob>();
 template const void* kernel_of<train::StridedCopyJob>();
+template const void* kernel_of<train::GatherRowsJob>();
+template const void* kernel_of<train::SumRowsJob>();
 template const void* kernel_of<train::FindNonzeroJob>();
 template const void* kernel_of<train::CountBatchJob>();
 template const void* kernel_of<train::ClearUsesJob>();
