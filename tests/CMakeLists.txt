@@ -80,8 +80,8 @@ rankwise_test_program(conformance_tests
     conformance/neighbours_test.cpp conformance/numbers_test.cpp conformance/object_test.cpp
     conformance/order_test.cpp conformance/random_test.cpp conformance/reductions_test.cpp
     conformance/scalars_test.cpp conformance/symmetric_test.cpp conformance/this_rank_test.cpp
-    conformance/threads_test.cpp conformance/uneven_rooted_test.cpp conformance/usage_test.cpp
-    conformance/wait_timeout_test.cpp)
+    conformance/threads_test.cpp conformance/transfer_names_test.cpp
+    conformance/uneven_rooted_test.cpp conformance/usage_test.cpp conformance/wait_timeout_test.cpp)
 target_link_libraries(conformance_tests PRIVATE dlpack::dlpack)
 foreach(backend sim sim-transfers tcp mailbox)
   rankwise_test(conformance.${backend}
@@ -166,10 +166,10 @@ rankwise_test_program(unit_tests
     unit/sim/network/uneven_rooted_time_test.cpp
   unit/sim/scheduler/fault_test.cpp unit/sim/scheduler/play_test.cpp
     unit/sim/scheduler/sim_test.cpp
-  unit/tensor/dlpack_test.cpp unit/tensor/for_each_test.cpp
+  unit/tensor/dlpack_test.cpp unit/tensor/float8_test.cpp unit/tensor/for_each_test.cpp
     unit/tensor/gpu_copy_test.cpp unit/tensor/graph_test.cpp
     unit/tensor/hash_test.cpp unit/tensor/stream_pool_test.cpp unit/tensor/tensor_test.cpp
-  unit/tensor/kernels/fold_test.cpp
+  unit/tensor/kernels/convert_test.cpp unit/tensor/kernels/fold_test.cpp
   ${PROJECT_SOURCE_DIR}/examples/support/dataset.cpp)
 target_include_directories(unit_tests PRIVATE unit
   ${PROJECT_SOURCE_DIR}/backends/tcp/src ${PROJECT_SOURCE_DIR}/examples/support)
@@ -196,7 +196,8 @@ rankwise_test_program(training_tests
     unit/train/data_parallel/queued_counts_test.cpp unit/train/data_parallel/sampler_test.cpp
   unit/train/drift/drift_test.cpp
   unit/train/expert_parallel/expert_parallel_test.cpp
-  unit/train/optimizers/guard_test.cpp unit/train/optimizers/optimizers_test.cpp
+  unit/train/optimizers/guard_test.cpp unit/train/optimizers/master_weights_test.cpp
+    unit/train/optimizers/optimizers_test.cpp
     unit/train/optimizers/queued_update_test.cpp unit/train/optimizers/scaling_test.cpp
   unit/train/parameters/parts_test.cpp
   unit/train/pipeline/pipeline_gradients_test.cpp unit/train/pipeline/pipeline_test.cpp

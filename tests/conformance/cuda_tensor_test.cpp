@@ -178,14 +178,18 @@ TEST_CASE("the fold kernel takes more scattered inputs than one launch lists") {
 }
 
 TEST_CASE("a GPU converts between all dtypes as the host does") {
+  // The bits of other NaNs depend on the processor. An 8-bit float only ever gets the canonical
+  // one.
+  const auto make_nans_canonical = [](const Tensor& data) {
+    if (supports(ReduceOp::Max, data.dtype())) fold(std::array{data}, data, ReduceOp::Max);
+  };
   const Device gpu = one_gpu();
   for (const DType from : all_dtypes()) {
     const Tensor host = sample(from, {300}, 1);
-    // This fold makes every NaN canonical, since the bits of other NaNs depend on the processor.
-    fold(std::array{host}, host, ReduceOp::Max);
+    make_nans_canonical(host);
     for (const DType to : all_dtypes()) {
       const Tensor converted = host.to(gpu).to(to);
-      fold(std::array{converted}, converted, ReduceOp::Max);
+      make_nans_canonical(converted);
       CHECK_MESSAGE(same_bits(converted.to(Device::cpu()), host.to(to)), from, " to ", to);
     }
   }

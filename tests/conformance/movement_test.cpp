@@ -2,6 +2,7 @@
 // and root, and for uneven and empty tensors. They run on the backend that --backend names.
 
 #include <atomic>
+#include <numeric>
 
 #include "rankwise/detail/collectives/thresholds.hpp"
 #include "testing.hpp"
@@ -83,6 +84,37 @@ TEST_CASE("every dtype moves unchanged, NaN payloads too") {
     check_movement(3, dtype, {200, 3});
     check_alltoall(3, dtype, true, [](int, int) { return 100; });
   }
+}
+
+TEST_CASE("every byte of an 8-bit float passes transfers, uneven calls and symmetric memory") {
+  run(gpu_world(2), [](ProcessGroup& world) {
+    const int other = 1 - world.rank();
+    for (const DType dtype : {DType::Float8E4M3, DType::Float8E5M2}) {
+      const auto bytes_of = [&](int rank) {
+        const Tensor all = Tensor::zeros({256}, dtype);
+        auto* bytes = static_cast<std::uint8_t*>(all.data());
+        std::iota(bytes, bytes + 256, static_cast<std::uint8_t>(rank));
+        return all;
+      };
+      const auto is_others = [&](const Tensor& got) {
+        return same_bits(got.to(Device::cpu()), bytes_of(other));
+      };
+      const Tensor own = bytes_of(world.rank()).to(world.device());
+      CHECK(is_others(exchange(world, own, other)));
+      CHECK(is_others(world.allgather(own).unbind()[other]));
+
+      const Tensor out = Tensor::zeros({256}, dtype, world.device());
+      const Rows rows{256 * world.rank(), 256 * other};
+      world.alltoall(own, out, rows, rows);
+      CHECK(is_others(out));
+
+      const SymmetricMemory memory(world, {256}, dtype);
+      memory.put(own, other);
+      memory.signal(other);
+      memory.wait(other);
+      CHECK(is_others(memory.tensor()));
+    }
+  });
 }
 
 TEST_CASE("every root, at counts around the world's size and past the thresholds") {

@@ -78,9 +78,9 @@ def float8_in_a_broadcast(rank, stall):
     dist.broadcast(torch.ones(2).to([torch.float8_e4m3fn, torch.float8_e5m2][rank]), 0)
 
 
-@raises(rankwise.MismatchError, "float8_e5m2")
+@raises(rankwise.MismatchError, "float8_e5m2fnuz")
 def float8_between_ends(rank, stall):
     if rank:
-        dist.send(torch.ones(2).to(torch.float8_e5m2), 0)
+        dist.send(torch.ones(2).to(torch.float8_e5m2fnuz), 0)
     else:
         dist.recv(torch.ones(2, dtype=torch.uint8), 1)

@@ -49,7 +49,7 @@ std::string rows_of(const Operation& call, const Operation& part) {
 }
 
 /// The PyTorch backend moves a dtype that Rankwise lacks as integers, in a tensor with a name such
-/// as "dtype=torch.float8_e5m2". Returns that name, or an empty string for any other tensor.
+/// as "dtype=torch.uint16". Returns that name, or an empty string for any other tensor.
 std::string_view foreign_dtype(const Signature& call) {
   return call.name.starts_with("dtype=torch.") ? call.name : std::string_view();
 }

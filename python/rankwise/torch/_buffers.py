@@ -21,6 +21,8 @@ NATIVE_DTYPES = {
     torch.int64,
 }
 NATIVE_DTYPES |= {torch.uint64, torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
+NATIVE_DTYPES |= _FLOAT8
 _OPS = {getattr(ReduceOp, op.name): op for op in Op}
 _ON_BOOL = {Op.SUM: Op.MAX, Op.PRODUCT: Op.MIN}
 
@@ -152,10 +154,11 @@ class Buffers:
         if not tensor.is_cpu:
             self.through_host = self.gpu == HOST
         self.accesses.append((tensor, written))
-        if dtype in NATIVE_DTYPES or dtype.is_complex:
-            return tensor
-        if self._reduces:
+        is_native = dtype in NATIVE_DTYPES or dtype.is_complex
+        if self._reduces and (dtype in _FLOAT8 or not is_native):
             raise UsageError(f"{dtype} can be moved, but not reduced")
+        if is_native:
+            return tensor
         self.name = f"dtype={dtype}"
         return tensor.data.view(torch.uint8 if tensor.element_size() == 1 else torch.int16)
 

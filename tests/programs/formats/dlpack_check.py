@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 DTYPES = ["bool", "int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
-DTYPES += ["float16", "bfloat16", "float32", "float64"]
+DTYPES += ["float16", "float32", "float64"]
+TORCH_DTYPES = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
 NAMES = {False: b"dltensor", True: b"dltensor_versioned"}
 USED = {versioned: b"used_" + name for versioned, name in NAMES.items()}
 
@@ -101,9 +102,8 @@ def check_read_only():
 
 
 for library, versioned in itertools.product([torch, np], [False, True]):
-    for name in DTYPES:
-        if library is torch or name != "bfloat16":
-            check_dtype(library, name, versioned)
+    for name in DTYPES + (TORCH_DTYPES if library is torch else []):
+        check_dtype(library, name, versioned)
     check_layouts(library, versioned)
 check_ownership(False)
 check_ownership(True)

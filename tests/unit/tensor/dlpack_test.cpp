@@ -36,6 +36,8 @@ TEST_CASE("every dtype goes out and comes back without a copy") {
     CHECK(lent->dl_tensor.strides[1] == 1);
     if (dtype == DType::Bool) CHECK(lent->dl_tensor.dtype.code == 6);
     if (dtype == DType::BFloat16) CHECK(lent->dl_tensor.dtype.code == kDLBfloat);
+    if (dtype == DType::Float8E4M3) CHECK(lent->dl_tensor.dtype.code == 10);
+    if (dtype == DType::Float8E5M2) CHECK(lent->dl_tensor.dtype.code == 12);
     const Tensor back = from_dlpack(lent);
     CHECK(back.data() == lent->dl_tensor.data);
     CHECK(same_bits(back, sample(dtype, {2, 3}, 1)));

@@ -117,7 +117,9 @@ TEST_CASE("an output in flight passes neither require_same nor check_finite") {
   for (const DType dtype : all_dtypes()) {
     simulate(2, [&](ProcessGroup& world) {
       const Tensor data = Tensor::zeros({2}, dtype);
-      const CommHandle handle = world.iallreduce(data, ReduceOp::Max);
+      const CommHandle handle = supports(ReduceOp::Max, dtype)
+                                    ? world.iallreduce(data, ReduceOp::Max)
+                                    : world.ialltoall(data, data);
       CHECK_FAILS(RaceError, "while a call still writes", require_same(world, data));
       CHECK_FAILS(MismatchError, "a missing wait", require_same(world, data.clone()));
     });

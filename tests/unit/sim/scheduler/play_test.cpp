@@ -175,9 +175,9 @@ TEST_CASE("play: a mirrored transfer brings the data that its mirror sends") {
     CHECK(exchange(world, tensor({4}), 3).to_vector<int>() == Ints{4});
     const Tensor left = tensor({0});
     const Tensor right = tensor({0, 0});
-    CommHandle from_left = world.irecv(left, 0);
+    CommHandle from_left = world.irecv(left.named("left"), 0);
     CommHandle from_right = world.irecv(right, 4);
-    world.send(tensor({5}), 4);
+    world.send(tensor({5}).named("own"), 4);
     world.send(tensor({6, 7}), 0);
     from_left.wait();
     from_right.wait();

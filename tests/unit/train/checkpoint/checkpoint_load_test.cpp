@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <sstream>
 
 #include "checkpoint/load_plan.hpp"
 #include "train/checkpoint/stored.hpp"
@@ -45,6 +46,28 @@ TEST_CASE("a value that would overflow is an error that names the tensor") {
     const Tensor rounded = Tensor::zeros({5}, DType::Float16);
     checkpoints.load_latest(State().add("w", rounded));
     CHECK(same_bits(rounded, fitting.to(DType::Float16)));
+  });
+}
+
+TEST_CASE("8-bit floats are stored under safetensors' codes, and load into wider floats") {
+  const Scratch scratch;
+  simulate(1, [&](ProcessGroup& world) {
+    Checkpoints checkpoints(world, scratch / "run");
+    const Tensor values = tensor({-448.0F, 0.5F});
+    const fs::path saved = checkpoints.save(
+        1, State().add("a", values.to(DType::Float8E4M3)).add("b", values.to(DType::Float8E5M2)));
+    std::ostringstream bytes;
+    for (const fs::path& file : fs::directory_iterator(saved)) {
+      if (file.extension() == ".safetensors") bytes << std::ifstream(file).rdbuf();
+    }
+    CHECK(bytes.str().find("\"F8_E4M3\"") != std::string::npos);
+    CHECK(bytes.str().find("\"F8_E5M2\"") != std::string::npos);
+
+    const Tensor wide = Tensor::zeros({2});
+    checkpoints.load_latest(State().add("a", wide));
+    CHECK(same_bits(wide, values));
+    CHECK_FAILS(CheckpointError, "is float8_e5m2[2], and this program's is float8_e4m3fn[2]",
+                checkpoints.load_latest(State().add("b", wide.to(DType::Float8E4M3))));
   });
 }
 

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <rankwise/train.hpp>
 
+#include "scratch.hpp"
 #include "testing.hpp"
 
 namespace rankwise::test {
@@ -42,6 +43,41 @@ TEST_CASE("a short batch is neither padded nor dropped") {
   CHECK_FAILS(UsageError, "an epoch has 4 steps", sampler.batch(0, 4));
   CHECK_FAILS(UsageError, "no part 3 of 3", sampler.batch(0, 0, 3, 3));
   CHECK_FAILS(UsageError, "above 0", Sampler({.samples = 10}));
+}
+
+TEST_CASE("drop_last leaves out the short batch, and no full one") {
+  for (const int samples : {9, 10, 11}) {
+    const Sampler whole({.samples = samples, .batch_size = 3});
+    Sampler sampler({.samples = samples, .batch_size = 3, .drop_last = true});
+    CHECK(sampler.steps_per_epoch() == 3);
+    CHECK_FAILS(UsageError, "an epoch has 3 steps", sampler.batch(0, 3));
+    for (int step = 0; step < 7; ++step, sampler.advance())
+      CHECK(sampler.current() == whole.batch(step / 3, step % 3));
+  }
+  CHECK_FAILS(UsageError, "its 2 samples are fewer than its batch_size of 3",
+              Sampler({.samples = 2, .batch_size = 3, .drop_last = true}));
+}
+
+TEST_CASE("with drop_last, a run that resumes with another batch size gets no short batch") {
+  const Scratch scratch;
+  simulate(1, [&](ProcessGroup& world) {
+    train::Checkpoints checkpoints(world, scratch / "run");
+    Sampler saved({.samples = 10, .batch_size = 7, .shuffle = false});
+    saved.advance();
+    checkpoints.save(1, saved.state());
+    const auto next_batches = [&](int batch_size) {
+      Sampler sampler(
+          {.samples = 10, .batch_size = batch_size, .shuffle = false, .drop_last = true});
+      checkpoints.load_latest(sampler.state());
+      const std::pair first(sampler.epoch(), sampler.current());
+      sampler.advance();
+      return std::vector{first, {sampler.epoch(), sampler.current()}};
+    };
+    using Batches = std::vector<std::pair<std::int64_t, Indices>>;
+    CHECK(next_batches(2) == Batches{{0, {7, 8}}, {1, {0, 1}}});
+    CHECK(next_batches(3) == Batches{{0, {7, 8, 9}}, {1, {0, 1, 2}}});
+    CHECK(next_batches(4) == Batches{{1, {0, 1, 2, 3}}, {1, {4, 5, 6, 7}}});
+  });
 }
 
 TEST_CASE("orders differ by epoch and seed, and each sample is as likely in each place") {
