@@ -189,7 +189,8 @@ std::vector<Operation> WindowServer::handle_header(PeerState& state) {
     update_and_check_wait([&] { left_members_.insert(state.peer); });
   if (header.kind != Header::Put && header.kind != Header::Get) return {};
 
-  const Tensor part = own_.part(header.offset, header.count);
+  // The peer's tensor may have another name than the window, so this end has none.
+  const Tensor part = own_.part(header.offset, header.count).named("");
   const bool on_gpu = is_cuda(part.device());
   const Tensor data = on_gpu ? Tensor::zeros(part.shape(), part.dtype()) : part;
   if (header.kind == Header::Put) {
