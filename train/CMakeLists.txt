@@ -1,8 +1,9 @@
 rankwise_library(train
   src/checkpoint/checkpoint_folder.cpp src/checkpoint/checkpoints.cpp src/checkpoint/export.cpp
     src/checkpoint/files.cpp src/checkpoint/folder_lock.cpp src/checkpoint/load_plan.cpp
-    src/checkpoint/manifest.cpp src/checkpoint/manifest_message.cpp src/checkpoint/reader.cpp
-    src/checkpoint/run_folder.cpp src/checkpoint/safetensors.cpp src/checkpoint/state_loader.cpp
+    src/checkpoint/manifest.cpp src/checkpoint/manifest_message.cpp src/checkpoint/model_files.cpp
+    src/checkpoint/pending_save.cpp src/checkpoint/reader.cpp src/checkpoint/run_folder.cpp
+    src/checkpoint/safetensors.cpp src/checkpoint/saver.cpp src/checkpoint/state_loader.cpp
     src/checkpoint/writer.cpp
   src/context_parallel/halo.cpp src/context_parallel/ring.cpp
   src/data_parallel/accumulator.cpp src/data_parallel/buckets.cpp

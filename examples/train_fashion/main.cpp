@@ -135,12 +135,13 @@ void train_rank(ProcessGroup& world, const Fashion& data, const Options& options
     sampler.advance();
     ++done;
     if (checkpoints && (done % options.checkpoint_every == 0 || done == steps))
-      checkpoints->save(done, state);
+      checkpoints->start_save(done, state);
 
     world.reduce(loss, ReduceOp::Sum, 0);
     const double total = loss.to_vector<double>()[0];
     if (world.rank() == 0 && options.has_values) progress.finish_step(total, samples);
   }
+  if (checkpoints) checkpoints->wait();
   if (world.rank() == 0 && device.kind == Device::Kind::Virtual) {
     print_line(fmt::format("predicted_ms={:.3f} peak_bytes={}",
                            std::chrono::duration<double, std::milli>(world.now()).count(),

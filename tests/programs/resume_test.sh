@@ -62,7 +62,7 @@ first=$!
 trap 'kill -KILL $first 2>/dev/null || true; rm -rf "$scratch"' EXIT
 while kill -0 $first && (($(latest) + 0 <= steps)); do sleep 0.01; done
 exits 1 "${saving[@]}" --steps 1000000
-says 'Checkpoints::save at'
+says 'Checkpoints::start_save at'
 kill -STOP $first
 steps=$(($(latest) + 4))
 exits 0 "${saving[@]}" --steps $steps

@@ -84,7 +84,7 @@ std::int64_t export_checkpoint(const fs::path& checkpoint, const fs::path& file,
   std::vector<TensorInfo> infos;
   for (const auto& [name, tensor] : reader.manifest().tensors) {
     if (tensor.is_weight || !options.weights_only)
-      infos.push_back({name, tensor.dtype, tensor.shape});
+      infos.push_back({name, tensor.dtype, shape_in_files(tensor.shape, tensor.stored_shape)});
   }
 
   const auto require_wanted = [&] {

@@ -1,11 +1,13 @@
 // Implements the file operations of checkpoints with POSIX calls, because the standard streams
-// cannot sync. OpenSSL computes SHA-256.
+// cannot sync. OpenSSL computes SHA-256, by its functions that keep no global state. The others
+// stop working within exit(), when a save may still be running in the background.
+
+#define OPENSSL_SUPPRESS_DEPRECATED
 
 #include "checkpoint/files.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <openssl/evp.h>
 #include <openssl/sha.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -14,7 +16,6 @@
 #include <cerrno>
 #include <chrono>
 #include <cstdio>
-#include <memory>
 #include <random>
 #include <thread>
 #include <utility>
@@ -44,9 +45,10 @@ int open_when_possible(const fs::path& path, int flags) {
   }
 }
 
-using Sha256Digest = std::array<unsigned char, SHA256_DIGEST_LENGTH>;
-
-std::string digest_text(const Sha256Digest& digest) {
+/// Ends a hash, and returns its hexadecimal digits.
+std::string digest_text(SHA256_CTX& context) {
+  std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
+  SHA256_Final(digest.data(), &context);
   std::string text;
   for (const unsigned char byte : digest) {
     for (const int shift : {4, 0}) text += "0123456789abcdef"[byte >> shift & 15];
@@ -70,6 +72,8 @@ File::File(fs::path path, int flags, std::string_view action)
 
 File File::create(const fs::path& path) { return {path, O_WRONLY | O_CREAT | O_EXCL, "create"}; }
 
+File File::overwrite(const fs::path& path) { return {path, O_WRONLY, "write"}; }
+
 File File::open(const fs::path& path) {
   File file(path, O_RDONLY | O_NONBLOCK, "open");  // Without O_NONBLOCK, a FIFO would block.
   struct stat status{};
@@ -85,7 +89,7 @@ File::File(File&& other) noexcept
       size_(other.size_) {}
 
 File::~File() {
-  if (descriptor_ >= 0) close(descriptor_);
+  if (descriptor_ >= 0) ::close(descriptor_);
 }
 
 void File::write(std::string_view bytes) {
@@ -98,20 +102,28 @@ void File::write(std::string_view bytes) {
 
 void File::finish() {
   call_system(path_, "write", [&] { return fsync(descriptor_); });
-  if (close(std::exchange(descriptor_, -1)) != 0 && errno != EINTR)
+  close();
+}
+
+void File::close() {
+  if (::close(std::exchange(descriptor_, -1)) != 0 && errno != EINTR)
     require_success(path_, "write", {errno, std::generic_category()});
 }
 
 std::string File::read(std::int64_t offset, std::int64_t count) const {
   std::string bytes(count, '\0');
+  read(offset, count, bytes.data());
+  return bytes;
+}
+
+void File::read(std::int64_t offset, std::int64_t count, char* out) const {
   for (std::int64_t done = 0; done < count;) {
     const auto got = call_system(path_, "read", [&] {
-      return pread(descriptor_, bytes.data() + done, count - done, offset + done);
+      return pread(descriptor_, out + done, count - done, offset + done);
     });
     if (got == 0) fail_at(path_, "it is damaged: it is cut off");
     done += got;
   }
-  return bytes;
 }
 
 fs::path resolved(const fs::path& path) {
@@ -153,6 +165,10 @@ void sync_folder(const fs::path& folder) {
     require_success(path, "write", {error, std::generic_category()});
 }
 
+void remove_file(const fs::path& file) {
+  call_system(file, "remove", [&] { return unlink(file.c_str()); });
+}
+
 void rename_durably(const fs::path& from, const fs::path& to) {
   call_system(to, "create", [&] { return std::rename(from.c_str(), to.c_str()); });
   sync_folder(to.parent_path());
@@ -164,24 +180,21 @@ std::string random_suffix() {
 }
 
 std::string sha256(std::string_view bytes) {
-  Sha256Digest digest{};
-  SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), digest.data());
-  return digest_text(digest);
+  SHA256_CTX context;
+  SHA256_Init(&context);
+  SHA256_Update(&context, bytes.data(), bytes.size());
+  return digest_text(context);
 }
 
 std::string sha256(const File& file, std::int64_t offset) {
   constexpr std::int64_t kBufferBytes = 1 << 20;
-  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context(EVP_MD_CTX_new(),
-                                                                   EVP_MD_CTX_free);
-  if (!context || EVP_DigestInit_ex(context.get(), EVP_sha256(), nullptr) != 1)
-    fail_at(file.path(), "cannot compute its checksum");
+  SHA256_CTX context;
+  SHA256_Init(&context);
   for (; offset < file.size(); offset += kBufferBytes) {
     const std::string bytes = file.read(offset, std::min(kBufferBytes, file.size() - offset));
-    EVP_DigestUpdate(context.get(), bytes.data(), bytes.size());
+    SHA256_Update(&context, bytes.data(), bytes.size());
   }
-  Sha256Digest digest{};
-  EVP_DigestFinal_ex(context.get(), digest.data(), nullptr);
-  return digest_text(digest);
+  return digest_text(context);
 }
 
 }  // namespace rankwise::train

@@ -25,6 +25,8 @@ class File {
  public:
   /// Creates a file for writing. It must not exist yet.
   static File create(const fs::path& path);
+  /// Opens a file for writing from its start. It must exist.
+  static File overwrite(const fs::path& path);
   /// Opens a regular file for reading.
   static File open(const fs::path& path);
 
@@ -40,9 +42,13 @@ class File {
   void write(std::string_view bytes);
   /// Syncs the file to disk, and closes it.
   void finish();
+  /// Closes the file without a sync. A network file system may report a failed write only then.
+  void close();
   /// Returns exactly `count` bytes from `offset` on. A file that ends sooner is reported
   /// as damaged.
   std::string read(std::int64_t offset, std::int64_t count) const;
+  /// Does the same into memory of the caller's.
+  void read(std::int64_t offset, std::int64_t count, char* out) const;
 
  private:
   File(fs::path path, int flags, std::string_view action);
@@ -60,6 +66,8 @@ std::vector<fs::path> folder_entries(const fs::path& folder);
 void make_folder(const fs::path& folder);
 /// Blocks until the folder's entries are on disk.
 void sync_folder(const fs::path& folder);
+/// Removes a file.
+void remove_file(const fs::path& file);
 /// Renames atomically, and blocks until the new name is on disk.
 void rename_durably(const fs::path& from, const fs::path& to);
 

@@ -137,9 +137,11 @@ class LoadPlanner {
     const auto found = manifest_.tensors.find(name);
     if (found == manifest_.tensors.end()) return;
     const StoredTensor& stored = found->second;
-    StoredTensor& tensor = own.tensors[name] = {stored.dtype, stored.shape, stored.is_weight};
-    if (stored.shape != wanted.part.whole) return;  // The member reports that.
-    trees_.try_emplace(&stored, stored).first->second.find(wanted, tensor.pieces);
+    StoredTensor& tensor =
+        own.tensors[name] = {stored.dtype, stored.shape, stored.is_weight, {}, stored.stored_shape};
+    if (!stored.has_shape_of(wanted.part)) return;  // The member reports that.
+    const PieceTree& tree = trees_.try_emplace(&stored, stored).first->second;
+    tree.find(piece_around(wanted, stored.shape), tensor.pieces);
     for (const StoredPiece& piece : tensor.pieces)
       own.files.try_emplace(piece.member, manifest_.files.at(piece.member));
     budget_ += kPiecesPerEntry - std::ssize(tensor.pieces);

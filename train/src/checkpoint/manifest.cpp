@@ -8,11 +8,11 @@
 #include <fmt/ranges.h>
 
 #include <array>
-#include <limits>
 #include <nlohmann/json.hpp>
 
 #include "rankwise/detail/text.hpp"
 #include "rankwise/train/checkpoints.hpp"
+#include "util/json_counts.hpp"
 
 namespace rankwise::train {
 namespace {
@@ -47,8 +47,10 @@ void append_tensor(std::string& text, const StoredTensor& tensor) {
                         piece.count, piece.part.first, offset, member, quote,
                         fmt::join(checksums, "\",\""), quote);
   }
-  fmt::format_to(out, R"(],"shape":[{}],"weight":{}}})", fmt::join(tensor.shape, ","),
-                 tensor.is_weight);
+  fmt::format_to(out, R"(],"shape":[{}],)", fmt::join(tensor.shape, ","));
+  if (tensor.stored_shape.size() > 0)
+    fmt::format_to(out, R"("stored_shape":[{}],)", fmt::join(tensor.stored_shape, ","));
+  fmt::format_to(out, R"("weight":{}}})", tensor.is_weight);
 }
 
 /// Returns the manifest's text after its checksum.
@@ -72,24 +74,8 @@ std::string manifest_body(const Manifest& manifest) {
   return text;
 }
 
-// This function and the next ones throw a UsageError or an exception of nlohmann::json.
-// parse_manifest() converts both to a CheckpointError that names the file.
-template <class Integer = std::int64_t>
-Integer count_in(const Json& json) {
-  if (!json.is_number_unsigned() ||
-      std::cmp_greater(json.get<std::uint64_t>(), std::numeric_limits<Integer>::max())) {
-    throw UsageError("a number in it is no count");
-  }
-  return json.get<Integer>();
-}
-
-const Json::array_t& list_in(const Json& json) { return json.get_ref<const Json::array_t&>(); }
-
-Shape shape_in(const Json& json) {
-  std::vector<std::int64_t> extents;
-  for (const Json& extent : list_in(json)) extents.push_back(count_in(extent));
-  return extents;
-}
+// The functions below throw a UsageError or an exception of nlohmann::json. parse_manifest()
+// converts both to a CheckpointError that names the file.
 
 /// Throws unless all entries of a list or an object were objects, and so have been taken out.
 void require_taken(const Json& json, Json::value_t type) {
@@ -161,6 +147,7 @@ class ManifestParser {
     StoredTensor tensor{parse_dtype(json.at("dtype").get<std::string>()),
                         shape_in(json.at("shape")), json.at("weight").get<bool>(),
                         std::exchange(pieces_, {})};
+    if (json.contains("stored_shape")) tensor.stored_shape = shape_in(json.at("stored_shape"));
     // This throws for a shape that no tensor can have.
     Tensor::zeros(tensor.shape, tensor.dtype, Device::meta());
     for (StoredPiece& stored : tensor.pieces) stored.piece.part.whole = tensor.shape;
@@ -189,6 +176,10 @@ Manifest parse_manifest(const File& file) {
 }
 
 std::string why_invalid(const StoredTensor& tensor, const std::map<int, StoredFile>& files) {
+  if (std::string reason = why_invalid_stored_shape(tensor.shape, tensor.stored_shape);
+      !reason.empty()) {
+    return reason;
+  }
   std::vector<Piece> pieces;
   for (const auto& [piece, member, offset, checksums] : tensor.pieces) {
     if (std::string reason = why_invalid(piece); !reason.empty()) return reason;
@@ -213,6 +204,13 @@ void require_manifest_size(const fs::path& file, std::int64_t bytes) {
 }
 
 }  // namespace
+
+bool StoredTensor::has_shape_of(const Part& part) const {
+  const auto has = [&](const Shape& other) {
+    return other == shape || other == shape_in_files(shape, stored_shape);
+  };
+  return has(part.whole) || has(shape_in_files(part.whole, part.stored_shape));
+}
 
 void Manifest::merge(Manifest other) {
   files.merge(other.files);

@@ -23,6 +23,7 @@ struct StoredFile {
   std::int64_t bytes = 0;
   std::int64_t header_bytes = 0;
   std::string header_sha256;
+  fs::path path;  ///< It is set only for a model's file, which is in no checkpoint.
 };
 
 /// Says where one piece of a tensor is stored.
@@ -30,7 +31,7 @@ struct StoredPiece {
   Piece piece;
   int member = 0;                   ///< The member whose file holds the piece.
   std::int64_t offset = 0;          ///< The offset of its first byte in that file.
-  std::vector<std::string> sha256;  ///< The checksum of each chunk.
+  std::vector<std::string> sha256;  ///< The checksum of each chunk. A model's file has none.
 };
 
 /// Describes a whole tensor, and lists its pieces.
@@ -39,6 +40,10 @@ struct StoredTensor {
   Shape shape;
   bool is_weight = false;
   std::vector<StoredPiece> pieces;
+  Shape stored_shape;  ///< As in Part.
+
+  /// Returns whether a part is one of this tensor. Each may have two shapes, and one must match.
+  bool has_shape_of(const Part& part) const;
 };
 
 /// A checkpoint's manifest, or a partial manifest with what one member has written or must read.

@@ -13,7 +13,7 @@ std::string pack_manifest(const Manifest& manifest) {
     out.number(member).number(file.bytes).number(file.header_bytes).text(file.header_sha256);
   for (const auto& [name, tensor] : manifest.tensors) {
     out.text(name).number(static_cast<std::int64_t>(tensor.dtype)).shape(tensor.shape);
-    out.number(tensor.is_weight ? 1 : 0).number(std::ssize(tensor.pieces));
+    out.number(tensor.is_weight ? 1 : 0).shape(tensor.stored_shape).number(std::ssize(tensor.pieces));
     for (const auto& [piece, member, offset, checksums] : tensor.pieces) {
       out.piece(piece).number(member).number(offset).number(std::ssize(checksums));
       for (const std::string& checksum : checksums) out.text(checksum);
@@ -31,7 +31,7 @@ Manifest unpack_manifest(std::string_view bytes) {
   }
   while (!in.bytes.empty()) {
     StoredTensor& tensor = manifest.tensors[in.text()];
-    tensor = {static_cast<DType>(in.number()), in.shape(), in.number() != 0};
+    tensor = {static_cast<DType>(in.number()), in.shape(), in.number() != 0, {}, in.shape()};
     tensor.pieces.resize(in.number());
     for (StoredPiece& stored : tensor.pieces) {
       stored = {in.piece(), static_cast<int>(in.number()), in.number()};

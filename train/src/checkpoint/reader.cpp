@@ -12,15 +12,21 @@ namespace rankwise::train {
 const File& Reader::file_of(int member) {
   if (open_ && open_->first == member) return open_->second;
   open_.reset();
-  File file = File::open(folder_ / file_name_of(member));
+  const StoredFile& stored = manifest_.files.at(member);
+  File file = File::open(stored.path.empty() ? path_ / file_name_of(member) : stored.path);
   if (!checked_.contains(member)) {
-    const StoredFile& stored = manifest_.files.at(member);
+    const bool same = file.size() == stored.bytes &&
+                      sha256(file.read(0, stored.header_bytes)) == stored.header_sha256;
+    if (!same && !stored.path.empty()) {
+      fail_at(file.path(),
+              "it is not the file that member 0 has read\nhint: all members must name the same "
+              "model");
+    }
     if (file.size() != stored.bytes) {
       fail_at(file.path(), fmt::format("it is damaged: it has {} bytes, and was written with {}",
                                        file.size(), stored.bytes));
     }
-    if (sha256(file.read(0, stored.header_bytes)) != stored.header_sha256)
-      fail_at(file.path(), "it is damaged: its header does not match its checksum");
+    if (!same) fail_at(file.path(), "it is damaged: its header does not match its checksum");
     checked_.insert(member);
   }
   return open_.emplace(member, std::move(file)).second;
@@ -40,10 +46,24 @@ std::string Reader::read_chunk(const std::string& name, const StoredPiece& store
   return bytes;
 }
 
+void Reader::read_unchecked(const StoredPiece& stored, std::int64_t size, const Piece& wanted,
+                            char* out) {
+  if (wanted.count == 0) return;
+  const File& file = file_of(stored.member);
+  if (out == nullptr) return;
+  for_each_common_run(stored.piece, wanted, [&](const Run& run) {
+    file.read(stored.offset + run.in_a * size, run.length * size, out + run.in_b * size);
+  });
+}
+
 void Reader::read_into(const std::string& name, const Piece& wanted, char* out) {
   const StoredTensor& tensor = manifest_.tensors.at(name);
   const auto size = static_cast<std::int64_t>(size_of(tensor.dtype));
   for (const StoredPiece& stored : tensor.pieces) {
+    if (stored.sha256.empty() && stored.piece.count > 0) {
+      read_unchecked(stored, size, wanted, out);
+      continue;
+    }
     std::string chunk;
     std::int64_t index = -1;
     for_each_common_run(stored.piece, wanted, [&](const Run& run) {

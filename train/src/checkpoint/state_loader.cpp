@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "rankwise/detail/tensor_support.hpp"
@@ -21,12 +22,13 @@ bool can_overflow(DType from, DType to) {
          (to == DType::Float16 || size_of(to) < size_of(from));
 }
 
-/// Returns the index of the first finite element of `stored` that is infinite as a `dtype`.
-std::optional<std::int64_t> first_overflow(const Tensor& stored, DType dtype) {
+/// Returns the index of the first finite element of `stored` that is infinite once it is rounded to
+/// `dtype`, and then to `narrowest`.
+std::optional<std::int64_t> first_overflow(const Tensor& stored, DType dtype, DType narrowest) {
   constexpr std::int64_t kSlice = 1 << 18;
   for (std::int64_t at = 0; at < stored.numel(); at += kSlice) {
     const Tensor slice = stored.slice(at, std::min(at + kSlice, stored.numel()));
-    const Tensor converted = slice.to(dtype);
+    const Tensor converted = slice.to(dtype).to(narrowest);
     if (!detail::first_non_finite(converted)) continue;
     const std::vector before = slice.to(DType::Float64).to_vector<double>();
     const std::vector after = converted.to(DType::Float64).to_vector<double>();
@@ -37,69 +39,101 @@ std::optional<std::int64_t> first_overflow(const Tensor& stored, DType dtype) {
   return std::nullopt;
 }
 
+/// Returns a remark if the stored matrix has the shape of the wanted one's transpose.
+std::string_view transpose_remark(const Shape& stored, const Shape& wanted) {
+  if (stored.size() != 2 || stored == wanted || wanted != Shape{stored[1], stored[0]}) return "";
+  return ", which is its transpose\nhint: PyTorch's Linear stores [out, in], and GPT-2's Conv1D "
+         "stores [in, out]; a load does not transpose";
+}
+
+/// Writes the rounded values of an entry to its working value, and waits for that.
+void update_working_value(const detail::StateEntry& entry, const CallSite& site) {
+  if (entry.working_value.numel() == 0) return;
+  convert(without_padding(entry.tensor, entry.part),
+                  without_padding(entry.working_value, entry.part), site);
+  if (detail::is_gpu(entry.tensor.device())) Stream::current(entry.tensor.device()).synchronize(site);
+}
+
 }  // namespace
 
 void StateLoader::require_compatible(const std::string& name,
                                      const detail::StateEntry& entry) const {
-  const Shape whole = piece_of(entry.tensor, entry.part).part.whole;
+  const Part part = piece_of(entry.tensor, entry.part).part;
   const auto found = manifest().tensors.find(name);
   if (found == manifest().tensors.end()) {
-    if (entry.if_missing || numel_of(whole) == 0) return;
-    fail_at(reader_.folder(), fmt::format("it holds no tensor {}", detail::quote(name)));
+    if (entry.if_missing || numel_of(part.whole) == 0) return;
+    fail_at(reader_.path(), fmt::format("it holds no tensor {}", detail::quote(name)));
   }
   const StoredTensor& stored = found->second;
   const DType dtype = entry.tensor.dtype();
   // An 8-bit float widens exactly, but a load into one would need a scale.
   const bool converts = detail::is_float(dtype) &&
                         (detail::is_float(stored.dtype) || detail::is_float8(stored.dtype));
-  if (stored.shape == whole && (stored.dtype == dtype || converts)) return;
-  fail_at(reader_.folder(),
-          fmt::format("its tensor {} is {}{}, and this program's is {}{}", detail::quote(name),
-                      to_string(stored.dtype), to_string(stored.shape), to_string(dtype),
-                      to_string(whole)));
+  if (stored.has_shape_of(part) && (stored.dtype == dtype || converts)) return;
+  const Shape& theirs = shape_in_files(stored.shape, stored.stored_shape);
+  const Shape& ours = shape_in_files(part.whole, part.stored_shape);
+  fail_at(reader_.path(),
+          fmt::format("its tensor {} is {}{}, and this program's is {}{}{}", detail::quote(name),
+                      to_string(stored.dtype), to_string(theirs), to_string(dtype), to_string(ours),
+                      transpose_remark(theirs, ours)));
 }
 
 void StateLoader::require_compatible() const {
-  for (const auto& [name, entry] : detail::entries_of(state_)) require_compatible(name, entry);
+  for (const auto& [name, entry] : entries_) require_compatible(name, entry);
 }
 
-Tensor StateLoader::read(const std::string& name, const detail::StateEntry& entry) {
-  const Piece piece = piece_of(entry.tensor, entry.part);
-  Tensor stored = Tensor::zeros({piece.count}, manifest().tensors.at(name).dtype);
-  reader_.read(name, piece, stored);
-  return stored;
+// Two slices may both need a chunk of each stored piece, so a slice grows with their number.
+void StateLoader::read_slices(const std::string& name, const detail::StateEntry& entry,
+                              const std::function<void(const Tensor&, std::int64_t)>& use) {
+  const StoredTensor& stored = manifest().tensors.at(name);
+  const Piece all = piece_of(entry.tensor, entry.part);
+  const std::int64_t most = 4 * kChunkBytes / static_cast<std::int64_t>(size_of(stored.dtype)) *
+                            std::max<std::int64_t>(std::ssize(stored.pieces), 1);
+  const Tensor buffer = Tensor::zeros({std::min(most, all.count)}, stored.dtype);
+  for (std::int64_t at = 0; at < all.count; at += most) {
+    Piece slice{all.part, std::min(most, all.count - at)};
+    slice.part.first += at;
+    const Tensor elements = buffer.slice(0, slice.count);
+    reader_.read(name, slice, elements);
+    use(elements, at);
+  }
 }
 
 void StateLoader::verify(const std::string& name, const detail::StateEntry& entry) {
-  const DType narrowest = entry.used_as.value_or(entry.tensor.dtype());
+  const DType dtype = entry.tensor.dtype();
+  const DType narrowest = entry.used_as.value_or(dtype);
   const bool narrows = can_overflow(manifest().tensors.at(name).dtype, narrowest);
   const bool small = entry.why_refused || small_bytes_ + entry.tensor.bytes() <= kMaxSmallBytes;
-  if (!narrows && !small) return reader_.verify(name, piece_of(entry.tensor, entry.part));
+  const Piece piece = piece_of(entry.tensor, entry.part);
+  if (!narrows && !small) return reader_.verify(name, piece);
 
-  const Tensor stored = read(name, entry);
-  if (const auto index = narrows ? first_overflow(stored, narrowest) : std::nullopt) {
-    fail_at(reader_.folder(),
-            fmt::format("its {} tensor {} holds {}, which overflows this program's {}",
-                        to_string(stored.dtype()), detail::quote(name),
-                        detail::element_text(stored, *index), to_string(narrowest)));
-  }
+  const Tensor kept = Tensor::zeros({small ? piece.count : 0}, dtype);
+  read_slices(name, entry, [&](const Tensor& stored, std::int64_t at) {
+    if (const auto index = narrows ? first_overflow(stored, dtype, narrowest) : std::nullopt) {
+      fail_at(reader_.path(),
+              fmt::format("its {} tensor {} holds {}, which overflows this program's {}",
+                          to_string(stored.dtype()), detail::quote(name),
+                          detail::element_text(stored, *index), to_string(narrowest)));
+    }
+    if (small) convert(stored, kept.slice(at, at + stored.numel()));
+  });
   if (!small) return;
-  const Tensor& converted = small_[name] = stored.to(entry.tensor.dtype());
-  small_bytes_ += converted.bytes();
-  const std::string reason = entry.why_refused ? entry.why_refused(converted) : "";
-  if (!reason.empty()) fail_at(reader_.folder(), reason);
+  small_[name] = kept;
+  small_bytes_ += kept.bytes();
+  const std::string reason = entry.why_refused ? entry.why_refused(kept) : "";
+  if (!reason.empty()) fail_at(reader_.path(), reason);
 }
 
 void StateLoader::verify() {
   const ScopeExit close([&] { reader_.close(); });
-  for (const auto& [name, entry] : detail::entries_of(state_)) {
+  for (const auto& [name, entry] : entries_) {
     if (manifest().tensors.contains(name)) verify(name, entry);
   }
 }
 
 void StateLoader::fill_large(const CallSite& site) {
   const ScopeExit close([&] { reader_.close(); });
-  for (const auto& [name, entry] : detail::entries_of(state_)) {
+  for (const auto& [name, entry] : entries_) {
     const auto found = manifest().tensors.find(name);
     if (found == manifest().tensors.end() || small_.contains(name)) continue;
     const Tensor target = without_padding(entry.tensor, entry.part);
@@ -107,27 +141,31 @@ void StateLoader::fill_large(const CallSite& site) {
       if (target.device() == Device::cpu() && target.dtype() == found->second.dtype) {
         reader_.read(name, piece_of(entry.tensor, entry.part), target);
       } else {
-        target.copy_from(read(name, entry).to(target.dtype()).reshape(target.shape()), site);
+        read_slices(name, entry, [&](const Tensor& stored, std::int64_t at) {
+          const Tensor slice = detail::flat(target).slice(at, at + stored.numel());
+          slice.copy_from(stored.to(target.dtype()), site);
+        });
       }
     } catch (const CheckpointError& error) {
       throw CheckpointError(
-          fmt::format("{}; the checkpoint changed during the load, so the state is partly filled",
+          fmt::format("{}; the files changed during the load, so the state is partly filled",
                       error.what()));
     }
   }
 }
 
 void StateLoader::fill_small(const CallSite& site) const {
-  for (const auto& [name, entry] : detail::entries_of(state_)) {
+  for (const auto& [name, entry] : entries_) {
     if (const auto found = small_.find(name); found != small_.end()) {
       const Tensor target = without_padding(entry.tensor, entry.part);
       target.copy_from(found->second.reshape(target.shape()), site);
     }
     if (!manifest().tensors.contains(name)) {
       if (entry.if_missing) entry.if_missing(manifest().step);
-    } else if (entry.after_load) {
-      entry.after_load();
+      continue;
     }
+    update_working_value(entry, site);
+    if (entry.after_load) entry.after_load();
   }
 }
 

@@ -1,4 +1,4 @@
-// Implements write_entries(), which computes the checksum of each chunk as it writes it.
+// Implements write_pieces(), which computes the checksum of each chunk as it writes it.
 
 #include "checkpoint/writer.hpp"
 
@@ -7,23 +7,24 @@
 
 namespace rankwise::train {
 
-Manifest write_entries(const std::map<std::string, const detail::StateEntry*>& entries, int member,
-                       std::int64_t step, const fs::path& checkpoint, const CallSite& site) {
+Manifest write_pieces(const std::vector<OwnedPiece>& pieces, int member, std::int64_t step,
+                      const fs::path& checkpoint, const CallSite& site) {
   Manifest manifest{step};
-  if (entries.empty()) return manifest;
+  if (pieces.empty()) return manifest;
 
   std::vector<TensorInfo> infos;
-  infos.reserve(entries.size());
-  for (const auto& [name, entry] : entries)
-    infos.push_back(
-        {name, entry->tensor.dtype(), without_padding(entry->tensor, entry->part).shape()});
+  std::map<std::string_view, const OwnedPiece*> by_name;
+  for (const OwnedPiece& owned : pieces) {
+    infos.push_back({owned.name, owned.elements.dtype(), owned.elements.shape()});
+    by_name[owned.name] = &owned;
+  }
   File file = File::create(checkpoint / file_name_of(member));
   const std::string header = write_header(file, infos, step);
 
   for (const TensorInfo& info : infos) {
-    const detail::StateEntry& entry = *entries.at(info.name);
-    const Tensor elements = detail::flat(without_padding(entry.tensor, entry.part));
-    StoredPiece stored{piece_of(entry.tensor, entry.part), member, file.size()};
+    const OwnedPiece& owned = *by_name.at(info.name);
+    const Tensor elements = detail::flat(owned.elements);
+    StoredPiece stored{owned.piece, member, file.size()};
     const auto per_chunk = static_cast<std::int64_t>(kChunkBytes / size_of(info.dtype));
     for (std::int64_t at = 0; at < elements.numel(); at += per_chunk) {
       const Tensor chunk =
@@ -32,7 +33,8 @@ Manifest write_entries(const std::map<std::string, const detail::StateEntry*>& e
       stored.sha256.push_back(sha256(bytes));
       file.write(bytes);
     }
-    manifest.tensors[info.name] = {info.dtype, stored.piece.part.whole, entry.is_weight, {stored}};
+    const Part& part = owned.piece.part;
+    manifest.tensors[info.name] = {info.dtype, part.whole, owned.is_weight, {stored}, part.stored_shape};
   }
   file.finish();
   manifest.files[member] = {file.size(), std::ssize(header), sha256(header)};

@@ -74,10 +74,7 @@ std::uint64_t replica_checksum(const std::vector<detail::GradientReplica>& repli
   std::uint64_t sum = 0;
   for (const auto& [name, gradient, ownership] : replicas) {
     if (gradient.device() != Device::cpu() && !with_gpus) continue;
-    const std::uint64_t hash =
-        detail::splitmix64(detail::fingerprint(gradient, site) + ownership.id);
-    // The owner takes away what the other holders add.
-    sum += ownership.owned ? hash - hash * ownership.holders : hash;
+    sum += replica_term(ownership, detail::fingerprint(gradient, site));
   }
   return sum;
 }

@@ -43,6 +43,7 @@ struct HeldPiece {
 struct HeldTensor {
   DType dtype;
   Shape whole;
+  Shape stored_shape;
   int first_member;
   std::map<std::vector<std::int64_t>, HeldPiece> pieces;
 };
@@ -85,7 +86,7 @@ class OwnerSelector {
   void add(int member, const NamedPiece& named) {
     const Part& part = named.piece.part;
     HeldTensor& tensor =
-        tensors_.try_emplace(named.name, HeldTensor{named.dtype, part.whole, member}).first->second;
+        tensors_.try_emplace(named.name, HeldTensor{named.dtype, part.whole, part.stored_shape, member}).first->second;
     if (named.dtype != tensor.dtype || part.whole != tensor.whole) {
       fail(named.name, {tensor.first_member, member},
            fmt::format("it is {}{} on rank {}, but {}{} on rank {}", to_string(tensor.dtype),
@@ -93,6 +94,15 @@ class OwnerSelector {
                        to_string(named.dtype), to_string(part.whole),
                        call_.group.global_rank(member)),
            "a name means one tensor on all ranks; one that is split needs its `part`");
+    }
+    if (part.stored_shape != tensor.stored_shape) {
+      fail(named.name, {tensor.first_member, member},
+           fmt::format("its stored shape is {} on rank {}, but {} on rank {}",
+                       to_string(shape_in_files(tensor.whole, tensor.stored_shape)),
+                       call_.group.global_rank(tensor.first_member),
+                       to_string(shape_in_files(part.whole, part.stored_shape)),
+                       call_.group.global_rank(member)),
+           "give all its parts the same `stored_shape`");
     }
     std::vector key{part.first, named.piece.count};
     key.insert(key.end(), part.corner.begin(), part.corner.end());

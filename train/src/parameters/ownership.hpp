@@ -8,6 +8,7 @@
 
 #include "parameters/parts.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
+#include "rankwise/detail/util/splitmix.hpp"
 
 namespace rankwise::train {
 
@@ -26,10 +27,17 @@ struct Ownership {
   std::int64_t id = 0;       ///< A number that is the same on all of them, and no other piece has.
 };
 
+/// Returns a holder's term of a sum over all members and pieces, modulo 2^64, that is 0 if all
+/// replicas have equal fingerprints. The owner takes away what the other holders add.
+inline std::uint64_t replica_term(const Ownership& ownership, std::uint64_t fingerprint) {
+  const std::uint64_t hash = detail::splitmix64(fingerprint + ownership.id);
+  return ownership.owned ? hash - hash * ownership.holders : hash;
+}
+
 /// Collective: picks one owner for each distinct piece, so that all members own about the same
 /// number of bytes. Returns the ownership of each of `named_pieces`.
 ///
-/// All members throw a MismatchError if they disagree on a tensor's dtype or whole shape, if its
+/// All members throw a MismatchError if they disagree on a tensor's dtype or shapes, if its
 /// pieces leave a gap or overlap, or if replicas have different fingerprints.
 std::vector<Ownership> assign_owners(const detail::HelperCall& call,
                                      const std::vector<NamedPiece>& named_pieces);

@@ -31,7 +31,7 @@ struct Packer {
   Packer& piece(const Piece& value) {
     const Part& part = value.part;
     shape(part.whole).shape(part.corner).shape(part.block);
-    return number(part.first).number(value.count);
+    return number(part.first).shape(part.stored_shape).number(value.count);
   }
 
   std::string bytes;
@@ -50,7 +50,7 @@ struct Unpacker {
     for (std::int64_t& extent : extents) extent = number();
     return extents;
   }
-  Piece piece() { return {{shape(), shape(), shape(), number()}, number()}; }
+  Piece piece() { return {{shape(), shape(), shape(), number(), shape()}, number()}; }
 
   std::string_view take(std::size_t count) {
     if (count > bytes.size()) throw UsageError("the members run different releases of Rankwise");

@@ -152,6 +152,7 @@ Part with_defaults(const std::optional<Part>& part, const Shape& shape) {
   Part full = *part;
   if (part->block.size() == 0) full.block = part->corner.size() == 0 ? part->whole : shape;
   if (part->corner.size() == 0) full.corner = std::vector<std::int64_t>(part->whole.size());
+  if (part->stored_shape == part->whole) full.stored_shape = {};
   return full;
 }
 
@@ -163,7 +164,7 @@ Piece piece_of(const Tensor& tensor, const std::optional<Part>& part) {
   const std::int64_t start = std::min(corner[0], whole[0]);
   if (start < 0) return piece;
   Piece clipped{{whole, with_first_extent(corner, start),
-                 with_first_extent(block, std::min(block[0], whole[0] - start))}};
+                 with_first_extent(block, std::min(block[0], whole[0] - start)), 0, stored_shape}};
   if (!why_invalid(clipped).empty() || !why_invalid(Piece{all_of(block)}).empty()) return piece;
   const std::int64_t size = numel_of(clipped.part.block);
   clipped.part.first = std::min(first, size);
@@ -183,12 +184,32 @@ Tensor without_padding(const Tensor& tensor, const std::optional<Part>& part) {
   return count == tensor.numel() ? tensor : detail::flat(tensor).slice(0, count);
 }
 
+Piece piece_around(const Piece& piece, const Shape& whole) {
+  if (piece.part.whole == whole) return piece;
+  Piece around{all_of(whole)};
+  if (piece.count == 0) return around;
+  const PieceIndexer indexer(piece);
+  around.part.first = indexer.position_of(0);
+  around.count = indexer.position_of(piece.count - 1) + 1 - around.part.first;
+  return around;
+}
+
 bool comes_before(const Piece& one, const Piece& other) {
   const Part& a = one.part;
   const Part& b = other.part;
   if (a.corner != b.corner) return std::ranges::lexicographical_compare(a.corner, b.corner);
   if (a.block != b.block) return std::ranges::lexicographical_compare(a.block, b.block);
   return a.first < b.first;
+}
+
+std::string why_invalid_stored_shape(const Shape& whole, const Shape& stored_shape) {
+  try {
+    if (stored_shape.size() == 0 || numel_of(stored_shape) == numel_of(whole)) return "";
+  } catch (const UsageError& error) {
+    return error.what();
+  }
+  return fmt::format("its stored shape {} has another number of elements than the whole, {}",
+                     to_string(stored_shape), to_string(whole));
 }
 
 std::string why_invalid(const Piece& piece) {
@@ -198,6 +219,8 @@ std::string why_invalid(const Piece& piece) {
   } catch (const UsageError& error) {
     return error.what();
   }
+  if (std::string reason = why_invalid_stored_shape(whole, stored_shape); !reason.empty())
+    return reason;
   bool inside = corner.size() == whole.size() && block.size() == whole.size();
   for (std::size_t d = 0; inside && d < whole.size(); ++d)
     inside = corner[d] >= 0 && block[d] >= 0 && corner[d] <= whole[d] - block[d];
@@ -239,7 +262,8 @@ std::optional<TilingError> find_tiling_error(std::vector<Piece> pieces) {
 
 void for_each_common_run(const Piece& a, const Piece& b,
                          const std::function<void(const Run&)>& callback) {
-  if (a.count == 0 || b.count == 0 || !blocks_overlap(a.part, b.part)) return;
+  if (a.count == 0 || b.count == 0) return;
+  if (a.part.whole == b.part.whole && !blocks_overlap(a.part, b.part)) return;
   const PieceIndexer indexer_a(a);
   const PieceIndexer indexer_b(b);
   for (std::int64_t i = 0; i < a.count;) {

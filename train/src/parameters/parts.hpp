@@ -26,6 +26,13 @@ std::int64_t numel_of(const Shape& shape);
 /// Returns the part that covers a whole tensor of this shape.
 Part all_of(const Shape& shape);
 
+/// Returns the shape that files give a whole tensor, which is its stored shape if it has one.
+inline Shape shape_in_files(const Shape& whole, const Shape& stored_shape) {
+  return stored_shape.size() == 0 ? whole : stored_shape;
+}
+/// Returns why a valid whole cannot have this Part::stored_shape, or an empty string if it can.
+std::string why_invalid_stored_shape(const Shape& whole, const Shape& stored_shape);
+
 /// The elements of a whole tensor that one rank holds: `count` elements of the part's block,
 /// starting at `part.first`.
 struct Piece {
@@ -34,7 +41,8 @@ struct Piece {
 };
 
 /// Returns the part of a tensor of this shape, with its corner and block filled in if they were
-/// left out. Without a part, the tensor is the whole.
+/// left out. Without a part, the tensor is the whole. A stored shape that is the whole's is
+/// dropped.
 Part with_defaults(const std::optional<Part>& part, const Shape& shape);
 
 /// Returns the piece that `tensor` holds. It leaves out padding: the tensor's elements past the end
@@ -46,6 +54,9 @@ Piece piece_of(const Tensor& tensor, const std::optional<Part>& part);
 bool has_doubtful_padding(const Tensor& tensor, const std::optional<Part>& part);
 /// Returns `tensor`, or a 1-D view of its piece's elements if it has padding.
 Tensor without_padding(const Tensor& tensor, const std::optional<Part>& part);
+
+/// Returns a piece of a whole with another shape, and as many elements, that includes `piece`.
+Piece piece_around(const Piece& piece, const Shape& whole);
 
 /// Orders the pieces of one whole tensor by their blocks, and then by their first elements.
 bool comes_before(const Piece& one, const Piece& other);
@@ -77,7 +88,7 @@ struct Run {
 };
 
 /// Calls `callback` for each run that `a` and `b` share, in rising order. Both must be pieces of
-/// the same whole tensor.
+/// the same whole tensor, which each may see in another shape.
 void for_each_common_run(const Piece& a, const Piece& b,
                          const std::function<void(const Run&)>& callback);
 

@@ -1,4 +1,4 @@
-// Implements State. Every entry is a tensor: a number is wrapped in place, and a random stream is
+// Implements State, and state_checks.hpp. Every entry is a tensor: a number is wrapped in place, and a random stream is
 // copied to and from a tensor of its seed and position.
 
 #include "rankwise/train/state.hpp"
@@ -8,6 +8,9 @@
 #include <nlohmann/json.hpp>
 
 #include "parameters/parts.hpp"
+#include "parameters/state_checks.hpp"
+#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 
 namespace rankwise::train {
@@ -21,6 +24,19 @@ std::string why_invalid_name(const std::string& name) {
     return "the name is no UTF-8";
   }
   return "";
+}
+
+std::string why_invalid_working_value(const detail::StateEntry& entry) {
+  const Tensor& master = entry.tensor;
+  const Tensor& working = entry.working_value;
+  if (working.numel() == 0 ||
+      (working.shape() == master.shape() && working.device() == master.device() &&
+       detail::is_float(working.dtype()) && detail::is_float(master.dtype()))) {
+    return "";
+  }
+  return fmt::format("its value is {} and its working value is {}, but both must be floats of one "
+                     "shape, on one device",
+                     to_string(master), to_string(working));
 }
 
 detail::StateEntry stream_entry(const std::function<Random&()>& stream) {
@@ -39,6 +55,7 @@ detail::StateEntry stream_entry(const std::function<Random&()>& stream) {
 State& State::add_entry(const std::string& name, detail::StateEntry entry) {
   std::string reason = entries_.contains(name) ? "the name stands twice" : why_invalid_name(name);
   if (reason.empty()) reason = why_invalid(piece_of(entry.tensor, entry.part));
+  if (reason.empty()) reason = why_invalid_working_value(entry);
   if (!reason.empty()) throw UsageError(fmt::format("state {}: {}", detail::quote(name), reason));
   entries_.emplace(name, std::move(entry));
   return *this;
@@ -61,8 +78,12 @@ State& State::add(const std::string& name, Random& stream) {
 }
 
 State& State::add(const Parameters& parameters) {
-  for (const Parameter& parameter : parameters)
-    add_entry(parameter.name, detail::StateEntry{parameter.value, parameter.part, true});
+  for (const Parameter& parameter : parameters) {
+    detail::StateEntry entry{parameter.value, parameter.part, true};
+    entry.working_value = parameter.working_value;
+    if (entry.working_value.numel() > 0) entry.used_as = entry.working_value.dtype();
+    add_entry(parameter.name, std::move(entry));
+  }
   return *this;
 }
 
@@ -84,6 +105,27 @@ std::size_t State::bytes() const {
   std::size_t total = 0;
   for (const auto& [name, entry] : entries_) total += entry.tensor.bytes();
   return total;
+}
+
+void require_data(const detail::HelperCall& call, const State& state, bool writes) {
+  for (const auto& [name, entry] : detail::entries_of(state)) {
+    if (!detail::has_values(entry.tensor.device()))
+      call.refuse(fmt::format("{} is a meta tensor, which has no data", detail::quote(name)));
+    if (writes && (entry.tensor.read_only() || entry.working_value.read_only()))
+      call.refuse(fmt::format("{} wraps const memory", detail::quote(name)));
+  }
+}
+
+void require_none_in_flight(const detail::HelperCall& call, const State& state, bool writes) {
+  for (const auto& [name, entry] : detail::entries_of(state)) {
+    const Tensor elements = without_padding(entry.tensor, entry.part);
+    writes ? detail::check_local_write(elements, call.name, call.site)
+           : detail::check_local_read(elements, call.name, call.site);
+    if (writes && entry.working_value.numel() > 0) {
+      detail::check_local_write(without_padding(entry.working_value, entry.part), call.name,
+                                call.site);
+    }
+  }
 }
 
 }  // namespace rankwise::train

@@ -47,4 +47,13 @@ void run_and_share_error(const detail::HelperCall& call, const std::function<voi
   throw UsageError(report.substr(1), error_ranks);
 }
 
+std::string compute_on_root(const detail::HelperCall& call,
+                            const std::function<std::string()>& find) {
+  std::string found;
+  run_and_share_error(call, [&] {
+    if (call.group.rank() == 0) found = find();
+  });
+  return call.broadcast(found, 0);
+}
+
 }  // namespace rankwise::train

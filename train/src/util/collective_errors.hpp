@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 
 #include "rankwise/detail/helpers/helper_call.hpp"
 
@@ -14,5 +15,10 @@ namespace rankwise::train {
 /// ended on all members.
 void run_and_share_error(const detail::HelperCall& call, const std::function<void()>& work,
                          const std::function<void()>& undo = nullptr);
+
+/// Collective: runs `find` on the group's rank 0, and returns its result or throws its error on
+/// all members.
+std::string compute_on_root(const detail::HelperCall& call,
+                            const std::function<std::string()>& find);
 
 }  // namespace rankwise::train

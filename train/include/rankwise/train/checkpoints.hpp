@@ -1,6 +1,6 @@
 // Distributed checkpoints: each rank saves its own shards, and any number of ranks loads them under
-// any layout. This header is public, and docs/checkpoints.md describes its use and the format on
-// disk. Only one thread at a time may use a Checkpoints object.
+// any layout. A model's safetensors files load in the same way. This header is public, and
+// docs/checkpoints.md describes its use and the format on disk. Only one thread at a time may use a Checkpoints object.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <source_location>
+#include <string>
 #include <vector>
 
 #include "rankwise/process_group.hpp"
@@ -16,7 +17,7 @@
 
 namespace rankwise::train {
 
-class FolderLock;  // No part of the interface.
+class Saver;  // No part of the interface.
 
 /// Reports a checkpoint that cannot be written, is damaged, or does not match the state that loads
 /// it. The message names the file. In a collective call all members throw the same error, and the
@@ -30,7 +31,7 @@ struct CheckpointOptions {
   /// The number of this run's checkpoints to keep. The others are removed once a new one is safely
   /// on disk. 0 keeps all.
   int keep = 2;
-  /// Whether save() hashes each tensor to compare its replicas. Replicas that differ are then a
+  /// Whether a save hashes the tensors that have replicas, to compare them. Replicas that differ are then a
   /// MismatchError, because only one of them is stored.
   bool compare_replicas = true;
 };
@@ -39,13 +40,17 @@ struct CheckpointOptions {
 /// checkpoint is a subfolder, which exists either completely or not at all. A checkpoint loads on
 /// any number of ranks, however they split the tensors.
 ///
-/// A run is one world, together with the earlier ones from which it has resumed. The first save()
+/// A run is one world, together with the earlier ones from which it has resumed. The first save
 /// locks the folder against other runs' saves, until the object is destroyed or the world ends.
+///
+/// The destructor and the end of the world each finish a pending save, without a collective. If
+/// that save fails, the rank's next save, wait() or load throws its error. If there is none, the
+/// error ends the world when the rank ends, so that run() or Process::close() throws it.
 class Checkpoints {
   using Here = std::source_location;
 
  public:
-  /// Touches no file: the first save() creates the folder. Throws a UsageError if `folder` is empty
+  /// Touches no file: the first save creates the folder. Throws a UsageError if `folder` is empty
   /// or `keep` is negative.
   Checkpoints(ProcessGroup group, std::filesystem::path folder, CheckpointOptions options = {});
 
@@ -62,6 +67,18 @@ class Checkpoints {
   std::filesystem::path save(std::int64_t step, const State& state,
                              CallSite site = Here::current());
 
+  /// Collective: does what save() does, but returns once this member has copied what it must write
+  /// to the host. The program may then change the state. The checkpoint is written and committed in
+  /// the background, without any further call. The object keeps the copy's memory for the next one.
+  ///
+  /// It throws all errors of save() but a failure to write, which the next save, wait() or load
+  /// throws on all members, in place of doing its own work. Each of them first waits for this save.
+  void start_save(std::int64_t step, const State& state, CallSite site = Here::current());
+  /// Collective: blocks until the save that start_save() began is on disk, and returns the
+  /// checkpoint's folder. Returns nothing if no save is pending. Throws a CheckpointError if the
+  /// save has failed.
+  std::optional<std::filesystem::path> wait(CallSite site = Here::current());
+
   /// Collective: calls load() on the checkpoint that was saved last, and returns its step. If the
   /// folder is missing or has no checkpoint, it returns nothing and leaves the state unchanged. It
   /// never falls back to an older checkpoint when the latest is damaged.
@@ -77,16 +94,30 @@ class Checkpoints {
                     CallSite site = Here::current());
 
   /// Returns the folders of the complete checkpoints, in the order in which they were saved. It is
-  /// not collective.
+  /// not collective, and does not wait for a pending save.
   std::vector<std::filesystem::path> list() const;
 
  private:
   ProcessGroup group_;
   std::filesystem::path folder_;
-  CheckpointOptions options_;
-  bool resumed_ = false;              // Whether load() has read a checkpoint in `folder_`.
-  std::shared_ptr<FolderLock> lock_;  // The group's rank 0 holds it from the first save on.
+  bool resumed_ = false;          // Whether load() has read a checkpoint in `folder_`.
+  std::shared_ptr<Saver> saver_;  // Copies of this object share it.
 };
+
+/// Collective: fills the state from a model in the safetensors format. `path` names a file, the
+/// index "model.safetensors.index.json" of a sharded model, or a folder that holds that index or
+/// "model.safetensors". All members must name the same model, and each reads only its own parts.
+///
+/// The model may hold more tensors than the state, and floats are converted to the state's dtype.
+/// An entry that the model lacks is left unchanged, unless it is a weight. A missing weight, a
+/// model with none of the state's names, and all that Checkpoints::load() refuses are a
+/// CheckpointError, which is thrown before any member's state changes.
+void load_safetensors(const ProcessGroup& group, const std::filesystem::path& path,
+                      const State& state, CallSite site = std::source_location::current());
+
+/// Returns the sorted names of the tensors in the model that `path` names, as it does for
+/// load_safetensors(). It is not collective. Throws a CheckpointError if a file is damaged.
+std::vector<std::string> safetensors_names(const std::filesystem::path& path);
 
 /// The options of export_checkpoint().
 struct ExportOptions {

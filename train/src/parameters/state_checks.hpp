@@ -1,0 +1,16 @@
+// The checks of a State's tensors that come before a save or a load. Only the code in checkpoint/
+// uses them, and state.cpp implements them. They make no communication call.
+#pragma once
+
+#include "rankwise/detail/helpers/helper_call.hpp"
+#include "rankwise/train/state.hpp"
+
+namespace rankwise::train {
+
+/// Throws a UsageError if a tensor has no values, or if the call `writes` and a tensor is const.
+void require_data(const detail::HelperCall& call, const State& state, bool writes);
+
+/// On the simulator, throws a RaceError if a call that is in flight uses one of the tensors.
+void require_none_in_flight(const detail::HelperCall& call, const State& state, bool writes);
+
+}  // namespace rankwise::train
