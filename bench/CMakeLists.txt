@@ -1,3 +1,4 @@
+rankwise_program(bench_checkpoint checkpoint.cpp)
 rankwise_program(bench_fold fold.cpp)
 rankwise_program(bench_gpu_kernels gpu_kernels.cpp)
 rankwise_program(bench_helpers helpers.cpp)

@@ -191,6 +191,7 @@ rankwise_test_program(training_tests
   unit/train/checkpoint/checkpoint_damage_test.cpp unit/train/checkpoint/checkpoint_disk_test.cpp
     unit/train/checkpoint/checkpoint_load_test.cpp unit/train/checkpoint/checkpoint_runs_test.cpp
     unit/train/checkpoint/checkpoint_test.cpp unit/train/checkpoint/disk.cpp
+    unit/train/checkpoint/background_save_test.cpp unit/train/checkpoint/safetensors_test.cpp
   unit/train/context_parallel/context_parallel_test.cpp
   unit/train/data_parallel/data_parallel_test.cpp unit/train/data_parallel/experts_test.cpp
     unit/train/data_parallel/queued_counts_test.cpp unit/train/data_parallel/sampler_test.cpp

@@ -5,7 +5,7 @@ rankwise=$1
 source "$(dirname "$0")/checks.sh"
 needs_data
 train=("$2" --data "$data")
-saving=("${train[@]}" --checkpoint run --checkpoint-every 1) # So most kills fall within a save.
+saving=("${train[@]}" --checkpoint run --checkpoint-every 1) # So most kills fall within a background save.
 
 latest() { find run -maxdepth 1 -name '*-step-*' 2>/dev/null | sed 's/.*-step-//' | sort -n | tail -n 1; }
 
@@ -42,6 +42,13 @@ exits 1 "${saving[@]}" --steps 1
 says "the checkpoint is at step $steps, past the 1 steps"
 exits 105 "$2" --checkpoint ''
 says '--checkpoint: it is empty'
+
+# A save that fails in the background ends the run, and leaves the last checkpoint.
+before=$(ls -A run)
+exits 1 bash -c 'trap "" XFSZ; ulimit -f 100; exec "$@"' limited "${saving[@]}" --steps $((steps + 1))
+says 'cannot write it: File too large'
+says "This was the save of step $((steps + 1))"
+[[ $(ls -A run) == "$before" ]] || fail "the failed save left $(ls -A run)"
 
 # Unattended: a rank is killed in each of the first two tries.
 rank() {

@@ -118,9 +118,8 @@ std::string File::read(std::int64_t offset, std::int64_t count) const {
 
 void File::read(std::int64_t offset, std::int64_t count, char* out) const {
   for (std::int64_t done = 0; done < count;) {
-    const auto got = call_system(path_, "read", [&] {
-      return pread(descriptor_, out + done, count - done, offset + done);
-    });
+    const auto got = call_system(
+        path_, "read", [&] { return pread(descriptor_, out + done, count - done, offset + done); });
     if (got == 0) fail_at(path_, "it is damaged: it is cut off");
     done += got;
   }

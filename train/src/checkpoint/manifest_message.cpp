@@ -13,7 +13,9 @@ std::string pack_manifest(const Manifest& manifest) {
     out.number(member).number(file.bytes).number(file.header_bytes).text(file.header_sha256);
   for (const auto& [name, tensor] : manifest.tensors) {
     out.text(name).number(static_cast<std::int64_t>(tensor.dtype)).shape(tensor.shape);
-    out.number(tensor.is_weight ? 1 : 0).shape(tensor.stored_shape).number(std::ssize(tensor.pieces));
+    out.number(tensor.is_weight ? 1 : 0)
+        .shape(tensor.stored_shape)
+        .number(std::ssize(tensor.pieces));
     for (const auto& [piece, member, offset, checksums] : tensor.pieces) {
       out.piece(piece).number(member).number(offset).number(std::ssize(checksums));
       for (const std::string& checksum : checksums) out.text(checksum);

@@ -118,7 +118,8 @@ void add_model_file(ModelFiles& model, const fs::path& path, std::string file_na
   const auto add = [&](const std::string& name, const HeaderEntry& entry) {
     if (entry.dtype) {
       const Piece all{all_of(entry.shape), numel_of(entry.shape)};
-      model.manifest.tensors[name] = {*entry.dtype, entry.shape, true, {{all, number, entry.begin}}};
+      model.manifest.tensors[name] = {
+          *entry.dtype, entry.shape, true, {{all, number, entry.begin}}};
     } else {
       model.unknown_dtypes[name] = entry.code;
     }
@@ -205,9 +206,10 @@ std::string why_missing(const ModelFiles& model, const std::string& name) {
   const std::vector<std::string> names = model.names();
   for (const std::string& other : names) {
     if (const std::string prefix = prefix_before(other, name); !prefix.empty()) {
-      return fmt::format("{}; did you mean {}?\nhint: State().add(state, {}) gives all names that "
-                         "prefix",
-                         missing, detail::quote(other), detail::quote(prefix));
+      return fmt::format(
+          "{}; did you mean {}?\nhint: State().add(state, {}) gives all names that "
+          "prefix",
+          missing, detail::quote(other), detail::quote(prefix));
     }
   }
   // Of the names that `name` ends with, the longest is the best.

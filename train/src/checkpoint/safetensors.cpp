@@ -125,9 +125,8 @@ void require_filled(const File& file, const Header& header) {
   }
   const std::int64_t present = file.size() - header.bytes;
   if (present == next) return;
-  fail_at(file.path(),
-          fmt::format("it is {}: it has {} bytes of data, and its header lists {}",
-                      present < next ? "cut off" : "damaged", present, next));
+  fail_at(file.path(), fmt::format("it is {}: it has {} bytes of data, and its header lists {}",
+                                   present < next ? "cut off" : "damaged", present, next));
 }
 
 }  // namespace

@@ -188,8 +188,8 @@ void Saver::start_thread(const std::shared_ptr<PendingSave>& save) {
   save->start();
 }
 
-std::shared_ptr<PendingSave> Saver::begin(const detail::HelperCall& call, const Arguments& arguments,
-                                          bool in_background) {
+std::shared_ptr<PendingSave> Saver::begin(const detail::HelperCall& call,
+                                          const Arguments& arguments, bool in_background) {
   wait(call);
   PendingSave::Job job{.member = group_.rank(),
                        .global_rank = group_.global_rank(group_.rank()),

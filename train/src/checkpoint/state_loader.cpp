@@ -50,8 +50,9 @@ std::string_view transpose_remark(const Shape& stored, const Shape& wanted) {
 void update_working_value(const detail::StateEntry& entry, const CallSite& site) {
   if (entry.working_value.numel() == 0) return;
   convert(without_padding(entry.tensor, entry.part),
-                  without_padding(entry.working_value, entry.part), site);
-  if (detail::is_gpu(entry.tensor.device())) Stream::current(entry.tensor.device()).synchronize(site);
+          without_padding(entry.working_value, entry.part), site);
+  if (detail::is_gpu(entry.tensor.device()))
+    Stream::current(entry.tensor.device()).synchronize(site);
 }
 
 }  // namespace
@@ -147,9 +148,8 @@ void StateLoader::fill_large(const CallSite& site) {
         });
       }
     } catch (const CheckpointError& error) {
-      throw CheckpointError(
-          fmt::format("{}; the files changed during the load, so the state is partly filled",
-                      error.what()));
+      throw CheckpointError(fmt::format(
+          "{}; the files changed during the load, so the state is partly filled", error.what()));
     }
   }
 }

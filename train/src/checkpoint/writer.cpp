@@ -34,7 +34,8 @@ Manifest write_pieces(const std::vector<OwnedPiece>& pieces, int member, std::in
       file.write(bytes);
     }
     const Part& part = owned.piece.part;
-    manifest.tensors[info.name] = {info.dtype, part.whole, owned.is_weight, {stored}, part.stored_shape};
+    manifest.tensors[info.name] = {
+        info.dtype, part.whole, owned.is_weight, {stored}, part.stored_shape};
   }
   file.finish();
   manifest.files[member] = {file.size(), std::ssize(header), sha256(header)};

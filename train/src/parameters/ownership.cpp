@@ -86,7 +86,9 @@ class OwnerSelector {
   void add(int member, const NamedPiece& named) {
     const Part& part = named.piece.part;
     HeldTensor& tensor =
-        tensors_.try_emplace(named.name, HeldTensor{named.dtype, part.whole, part.stored_shape, member}).first->second;
+        tensors_
+            .try_emplace(named.name, HeldTensor{named.dtype, part.whole, part.stored_shape, member})
+            .first->second;
     if (named.dtype != tensor.dtype || part.whole != tensor.whole) {
       fail(named.name, {tensor.first_member, member},
            fmt::format("it is {}{} on rank {}, but {}{} on rank {}", to_string(tensor.dtype),

@@ -1,5 +1,5 @@
-// Implements State, and state_checks.hpp. Every entry is a tensor: a number is wrapped in place, and a random stream is
-// copied to and from a tensor of its seed and position.
+// Implements State, and state_checks.hpp. Every entry is a tensor: a number is wrapped in place,
+// and a random stream is copied to and from a tensor of its seed and position.
 
 #include "rankwise/train/state.hpp"
 
@@ -34,9 +34,10 @@ std::string why_invalid_working_value(const detail::StateEntry& entry) {
        detail::is_float(working.dtype()) && detail::is_float(master.dtype()))) {
     return "";
   }
-  return fmt::format("its value is {} and its working value is {}, but both must be floats of one "
-                     "shape, on one device",
-                     to_string(master), to_string(working));
+  return fmt::format(
+      "its value is {} and its working value is {}, but both must be floats of one "
+      "shape, on one device",
+      to_string(master), to_string(working));
 }
 
 detail::StateEntry stream_entry(const std::function<Random&()>& stream) {

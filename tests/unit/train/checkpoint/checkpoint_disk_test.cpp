@@ -11,11 +11,38 @@ namespace {
 
 TEST_SUITE_BEGIN("checkpoints");
 
-void save_on_two(const fs::path& folder, int step) {
-  simulate(2, [&](ProcessGroup& world) { resume_and_save(world, folder, step, 1); });
+enum class SaveKind { Blocking, AwaitedInBackground, LeftInBackground };
+
+/// Makes doctest run the test case once for each kind of save, and returns the current kind.
+SaveKind each_save_kind() {
+  SaveKind kind = SaveKind::Blocking;
+  SUBCASE("save") {}
+  SUBCASE("start_save and wait") { kind = SaveKind::AwaitedInBackground; }
+  SUBCASE("start_save alone") { kind = SaveKind::LeftInBackground; }
+  return kind;
+}
+
+/// Resumes from the folder, and saves a step in place of its checkpoint.
+void replace_checkpoint(const ProcessGroup& world, const fs::path& folder, int step,
+                        SaveKind kind) {
+  train::Checkpoints checkpoints(world, folder, {.keep = 1});
+  checkpoints.load_latest({});
+  const Tensor own = Tensor::full({3}, step);
+  if (kind == SaveKind::Blocking) {
+    checkpoints.save(step, numbered_state(world, own));
+    return;
+  }
+  checkpoints.start_save(step, numbered_state(world, own));
+  own.copy_from(Tensor::full({3}, -1));
+  kind == SaveKind::AwaitedInBackground ? void(checkpoints.wait()) : world.barrier();
+}
+
+void save_on_two(const fs::path& folder, int step, SaveKind kind = SaveKind::Blocking) {
+  simulate(2, [&](ProcessGroup& world) { replace_checkpoint(world, folder, step, kind); });
 }
 
 TEST_CASE("a kill at any instant leaves the last good checkpoint, and the next save clears up") {
+  const SaveKind kind = each_save_kind();
   const Scratch scratch;
   const fs::path folder = scratch / "run";
   save_on_two(folder, 1);
@@ -26,7 +53,7 @@ TEST_CASE("a kill at any instant leaves the last good checkpoint, and the next s
       fs::copy(folder, instants.back(), fs::copy_options::recursive);
       return 0;
     });
-    save_on_two(folder, 2);
+    save_on_two(folder, 2, kind);
   }
   simulate(1, [&](ProcessGroup& world) {
     std::vector<std::int64_t> steps;
@@ -41,15 +68,16 @@ TEST_CASE("a kill at any instant leaves the last good checkpoint, and the next s
 }
 
 TEST_CASE("against a power cut, all is on the disk before each rename") {
+  const SaveKind kind = each_save_kind();
   const Scratch scratch;
   const fs::path folder = scratch / "run";
   save_on_two(folder, 1);
   std::set<fs::path> unsafe;
   int renames = 0;
   const DiskWatch watch(folder, [&](const std::string& call, const fs::path& path) {
-    if (path.filename() == "owner" ||
+    if (path.filename() == "owner" || path.extension() == ".report" ||
         (call == "rename" && fs::is_directory(path) && !fs::exists(path / "manifest.json")))
-      return 0;  // The lock need not outlast a power cut.
+      return 0;  // The lock and the reports need not outlast a power cut.
     if (call == "write") unsafe.insert({path, path.parent_path()});
     if (call == "fsync") unsafe.erase(path);
     if (call != "rename") return 0;
@@ -58,37 +86,44 @@ TEST_CASE("against a power cut, all is on the disk before each rename") {
     ++renames;
     return 0;
   });
-  save_on_two(folder, 2);
+  save_on_two(folder, 2, kind);
   CHECK(renames == 2);  // The new one gets its name, and the old one loses its own.
 }
 
 /// Returns whether a save of step 2 succeeds if the disk is full after `calls` system calls.
-bool saves_within(const fs::path& folder, int calls) {
+bool saves_within(const fs::path& folder, int calls, SaveKind kind) {
   const DiskWatch watch(
       folder, [&](const std::string&, const fs::path&) { return calls-- > 0 ? 0 : ENOSPC; });
-  const std::vector errors = simulate(2, [&](ProcessGroup& world) -> std::string {
-    try {
-      resume_and_save(world, folder, 2, 1);
-      return "";
-    } catch (const train::CheckpointError& error) {
-      world.barrier();
-      return error.what();
-    }
-  });
+  std::vector<std::string> errors;
+  try {
+    errors = simulate(2, [&](ProcessGroup& world) -> std::string {
+      try {
+        replace_checkpoint(world, folder, 2, kind);
+        return "";
+      } catch (const train::CheckpointError& error) {
+        world.barrier();
+        return error.what();
+      }
+    });
+  } catch (const train::CheckpointError& error) {
+    CHECK(kind == SaveKind::LeftInBackground);
+    errors.assign(2, error.what());
+  }
   CHECK(errors[0] == errors[1]);
   if (errors[0].empty()) return true;
   CHECK(errors[0].starts_with(folder.string()));
-  CHECK(errors[0].ends_with("No space left on device"));
+  CHECK(errors[0].substr(0, errors[0].find('\n')).ends_with("No space left on device"));
   return false;
 }
 
 TEST_CASE("a disk that fills at any instant is an error on all members, and nothing is lost") {
+  const SaveKind kind = each_save_kind();
   int calls = 0;
   for (bool saved = false; !saved; ++calls) {
     const Scratch scratch;
     const fs::path folder = scratch / "run";
     save_on_two(folder, 1);
-    saved = saves_within(folder, calls);
+    saved = saves_within(folder, calls, kind);
     const auto step =
         simulate(1, [&](ProcessGroup& world) { return load_numbered(world, folder); })[0];
     CHECK(step >= (saved ? 2 : 1));
@@ -98,6 +133,7 @@ TEST_CASE("a disk that fills at any instant is an error on all members, and noth
 }
 
 TEST_CASE("a member that dies in a save leaves the last good checkpoint") {
+  const SaveKind kind = each_save_kind();
   std::set<std::int64_t> steps;
   for (int call = 1; !steps.contains(2); ++call) {
     const Scratch scratch;
@@ -107,7 +143,7 @@ TEST_CASE("a member that dies in a save leaves the last good checkpoint") {
         std::to_string(call) + "}]}}");
     CHECK_THROWS_AS(
         simulate(config,
-                 [&](ProcessGroup& world) { resume_and_save(world, scratch / "run", 2, 1); }),
+                 [&](ProcessGroup& world) { replace_checkpoint(world, scratch / "run", 2, kind); }),
         PeerError);
     simulate(1, [&](ProcessGroup& world) { steps.insert(load_numbered(world, scratch / "run")); });
   }

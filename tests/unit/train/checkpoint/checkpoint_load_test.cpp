@@ -87,6 +87,53 @@ TEST_CASE("a master weight that would overflow the model's float16 is an error")
   });
 }
 
+TEST_CASE("a checkpoint holds only the master, and a load writes its working value") {
+  const Scratch scratch;
+  const auto state_of = [](const Tensor& master, const Tensor& working) {
+    return State().add(train::Parameters{{.name = "w", .value = master, .working_value = working}});
+  };
+  simulate(1, [&](ProcessGroup& world) {
+    Checkpoints checkpoints(world, scratch / "run");
+    const Tensor saved = tensor({0.1F, 70000.0F});
+    const State state = state_of(saved, Tensor::zeros({2}, DType::BFloat16));
+    CHECK(state.bytes() == saved.bytes());
+    checkpoints.save(1, state);
+
+    const Tensor master = Tensor::zeros({2});
+    CHECK_FAILS(CheckpointError, "holds 70000, which overflows this program's float16",
+                checkpoints.load_latest(state_of(master, Tensor::zeros({2}, DType::Float16))));
+    CHECK(same_bits(master, Tensor::zeros({2})));
+    const Tensor working = Tensor::zeros({2}, DType::BFloat16);
+    checkpoints.load_latest(state_of(master, working));
+    CHECK(same_bits(master, saved));
+    CHECK(same_bits(working, saved.to(DType::BFloat16)));
+    CHECK_FAILS(UsageError, "floats of one shape", state_of(master, working.slice(0, 1)));
+  });
+}
+
+TEST_CASE("experts with names of their own resume on another number of ranks, some without any") {
+  const Scratch scratch;
+  const auto own_experts = [](const ProcessGroup& world, bool filled) {
+    train::Parameters experts;
+    for (int expert = world.rank(); expert < 3; expert += world.size()) {
+      const Tensor value = filled ? noise({2, 3}, expert) : Tensor::zeros({2, 3}, DType::Float64);
+      experts.push_back({"expert" + std::to_string(expert), value});
+    }
+    return experts;
+  };
+  simulate(4, [&](ProcessGroup& world) {
+    Checkpoints(world, scratch / "run").start_save(1, State().add(own_experts(world, true)));
+  });
+  for (const int size : {1, 2, 5}) {
+    simulate(size, [&](ProcessGroup& world) {
+      const train::Parameters experts = own_experts(world, false);
+      CHECK(Checkpoints(world, scratch / "run").load_latest(State().add(experts)) == 1);
+      CHECK(std::ranges::equal(experts, own_experts(world, true), same_bits,
+                               &train::Parameter::value, &train::Parameter::value));
+    });
+  }
+}
+
 TEST_CASE("a load that fails on one member changes nothing on any") {
   const Scratch scratch;
   simulate(2, [&](ProcessGroup& world) {

@@ -1,5 +1,5 @@
 // Implements DiskWatch, and the wrappers to which the linker redirects write(), fsync() and
-// rename(). A mutex serializes the calls while a watch exists.
+// rename(). A mutex serializes the calls that a watch sees.
 
 #include "train/checkpoint/disk.hpp"
 
@@ -20,10 +20,11 @@ DiskWatch::Hook watcher;
 template <class Call>
 auto watched(const char* name, const std::string& link, const Call& call) -> decltype(call()) {
   if (!watching) return call();
-  const std::lock_guard lock(one_call);
   std::error_code ignored;
   const std::filesystem::path path = std::filesystem::canonical(link, ignored);
-  const int error = path.string().starts_with(watched_folder) ? watcher(name, path) : 0;
+  if (!path.string().starts_with(watched_folder)) return call();
+  const std::lock_guard lock(one_call);
+  const int error = watcher(name, path);
   if (error == 0) return call();
   errno = error;
   return -1;

@@ -1,6 +1,7 @@
 // Distributed checkpoints: each rank saves its own shards, and any number of ranks loads them under
 // any layout. A model's safetensors files load in the same way. This header is public, and
-// docs/checkpoints.md describes its use and the format on disk. Only one thread at a time may use a Checkpoints object.
+// docs/checkpoints.md describes its use and the format on disk. Only one thread at a time may use a
+// Checkpoints object.
 #pragma once
 
 #include <cstdint>
@@ -31,8 +32,8 @@ struct CheckpointOptions {
   /// The number of this run's checkpoints to keep. The others are removed once a new one is safely
   /// on disk. 0 keeps all.
   int keep = 2;
-  /// Whether a save hashes the tensors that have replicas, to compare them. Replicas that differ are then a
-  /// MismatchError, because only one of them is stored.
+  /// Whether a save hashes the tensors that have replicas, to compare them. Replicas that differ
+  /// are then a MismatchError, because only one of them is stored.
   bool compare_replicas = true;
 };
 
