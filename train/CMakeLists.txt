@@ -6,12 +6,14 @@ rankwise_library(train
     src/checkpoint/safetensors.cpp src/checkpoint/saver.cpp src/checkpoint/state_loader.cpp
     src/checkpoint/writer.cpp
   src/context_parallel/halo.cpp src/context_parallel/ring.cpp
-  src/data_parallel/accumulator.cpp src/data_parallel/buckets.cpp
-    src/data_parallel/data_parallel.cpp src/data_parallel/gradient_sync.cpp
-    src/data_parallel/micro_batch_assignment.cpp src/data_parallel/model_calls.cpp
+  src/data_parallel/accumulator.cpp src/data_parallel/buckets.cpp src/data_parallel/chunk_map.cpp
+    src/data_parallel/data_parallel.cpp src/data_parallel/gradient_compression.cpp
+    src/data_parallel/gradient_sync.cpp src/data_parallel/micro_batch_assignment.cpp
+    src/data_parallel/model_calls.cpp src/data_parallel/model_gradients.cpp
     src/data_parallel/nested_steps.cpp src/data_parallel/replicas.cpp src/data_parallel/sampler.cpp
     src/data_parallel/step_counts.cpp
   src/drift/comparison.cpp src/drift/diagnosis.cpp src/drift/monitor.cpp src/drift/watches.cpp
+    src/drift/weight_check.cpp
   src/expert_parallel/expert_parallel.cpp src/expert_parallel/routing_plan.cpp
     src/expert_parallel/row_jobs.cpp
   src/optimizers/gradient_factors.cpp src/optimizers/gradient_guard.cpp
@@ -19,7 +21,8 @@ rankwise_library(train
     src/optimizers/scaling.cpp src/optimizers/stepper.cpp
   src/parameters/gradient_status.cpp src/parameters/ownership.cpp src/parameters/parts.cpp
     src/parameters/state.cpp src/parameters/tied_weights.cpp src/parameters/trainable.cpp
-  src/pipeline/pipeline.cpp src/pipeline/schedule.cpp src/pipeline/stage_runner.cpp
+  src/pipeline/pipeline.cpp src/pipeline/schedule.cpp src/pipeline/stage_order.cpp
+    src/pipeline/stage_runner.cpp
   src/sharded/flat_parameter.cpp src/sharded/sharded_data_parallel.cpp src/sharded/sharded_unit.cpp
     src/sharded/sharding_setup.cpp
   src/tensor_parallel/strided_copy.cpp src/tensor_parallel/tensor_parallel.cpp

@@ -9,9 +9,8 @@
 
 namespace rankwise::train {
 
-Accumulator::Accumulator(Tensor sum, DType term, int terms, bool tree_order, const CallSite& site)
+Accumulator::Accumulator(Tensor sum, int terms, bool tree_order, const CallSite& site)
     : sum_(std::move(sum)), terms_(terms), tree_order_(tree_order) {
-  if (term != sum_.dtype() && terms > 1) widened_ = detail::zeros_like(sum_, site);
   for (std::int64_t size = 1; tree_order && size < terms; size *= 2) {
     subtrees_.push_back(detail::zeros_like(sum_, site));
   }
@@ -23,7 +22,6 @@ void Accumulator::add(const Tensor& term, int index, const CallSite& site) const
     return;
   }
   Tensor right = term;
-  if (term.dtype() != sum_.dtype()) convert(term, right = widened_, site);
   if (!tree_order_) {
     return index == 0 ? sum_.copy_from(right, site)
                       : fold(std::array{sum_, right}, sum_, ReduceOp::Sum, site);

@@ -12,19 +12,19 @@ namespace rankwise::train {
 /// of fold().
 class Accumulator {
  public:
-  /// Prepares to add `terms` tensors of dtype `term` into `sum` in each step.
-  Accumulator(Tensor sum, DType term, int terms, bool tree_order, const CallSite& site);
+  /// Prepares to add `terms` tensors into `sum` in each step.
+  Accumulator(Tensor sum, int terms, bool tree_order, const CallSite& site);
 
   /// Adds term number `index`. The terms must come in order, and term 0 starts a new sum. sum()
-  /// holds the result after the last term. If there is only one term, it may be sum() itself.
+  /// holds the result after the last term. The terms have the sum's dtype, but a single one may
+  /// have another, or be sum() itself.
   void add(const Tensor& term, int index, const CallSite& site) const;
   const Tensor& sum() const { return sum_; }
   /// Returns the size of the accumulator's own buffers, without the sum.
-  std::size_t bytes() const { return widened_.bytes() + subtrees_.size() * sum_.bytes(); }
+  std::size_t bytes() const { return subtrees_.size() * sum_.bytes(); }
 
  private:
   Tensor sum_;
-  Tensor widened_;  // Holds a 16-bit term after its conversion to the sum's dtype.
   int terms_;
   bool tree_order_;
   std::vector<Tensor> subtrees_;  // Entry k holds a sum of 2^k terms that waits for its sibling.

@@ -41,11 +41,16 @@ std::vector<Bucket> pack_buckets(const Parameters& parameters, std::size_t limit
   return buckets;
 }
 
-std::vector<Bucket> buckets_in_place(const Parameters& parameters) {
+std::vector<Bucket> buckets_in_place(const Parameters& parameters, bool widens,
+                                     const CallSite& site) {
   std::vector<Bucket> buckets;
   buckets.reserve(parameters.size());
-  for (std::size_t i = parameters.size(); i-- > 0;)
-    buckets.push_back({parameters[i].gradient, {i}, {parameters[i].gradient}});
+  for (std::size_t i = parameters.size(); i-- > 0;) {
+    Tensor sum = parameters[i].gradient;
+    const DType wide = detail::accumulator_of(sum.dtype());
+    if (widens && wide != sum.dtype()) sum = Tensor::zeros(sum.shape(), wide, sum.device(), site);
+    buckets.push_back({sum, {i}, {sum}});
+  }
   return buckets;
 }
 

@@ -25,6 +25,8 @@ std::vector<Bucket> pack_buckets(const Parameters& parameters, std::size_t limit
                                  const detail::CollectiveMemory& memory, const CallSite& site);
 
 /// Returns one bucket for each gradient, in the same order, which is that gradient's own memory.
-std::vector<Bucket> buckets_in_place(const Parameters& parameters);
+/// With `widens`, a 16-bit gradient gets a float32 bucket instead.
+std::vector<Bucket> buckets_in_place(const Parameters& parameters, bool widens,
+                                     const CallSite& site);
 
 }  // namespace rankwise::train

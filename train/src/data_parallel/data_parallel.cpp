@@ -6,14 +6,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <limits>
 #include <map>
 
 #include "data_parallel/accumulator.hpp"
 #include "data_parallel/buckets.hpp"
-#include "data_parallel/forward_gradients.hpp"
+#include "data_parallel/gradient_compression.hpp"
 #include "data_parallel/gradient_sync.hpp"
+#include "data_parallel/model_gradients.hpp"
 #include "data_parallel/ready_check.hpp"
-#include "data_parallel/write_check.hpp"
+#include "drift/weight_check.hpp"
 #include "optimizers/scaling.hpp"
 #include "optimizers/updates.hpp"
 #include "parameters/trainable.hpp"
@@ -38,6 +40,16 @@ Device common_device(const Parameters& trained, const Device& without_any) {
   return std::ranges::all_of(trained, is_there) ? first : Device::cpu();
 }
 
+/// Returns the parameter as the optimizer sees it, if `sum` is its float32 gradient.
+Parameter with_master(const Parameter& parameter, const Tensor& sum, const CallSite& site) {
+  Parameter master = parameter;
+  master.gradient = sum.named("");
+  if (parameter.value.dtype() == sum.dtype()) return master;
+  master.working_value = parameter.value;
+  master.value = detail::zeros_like(sum, site);
+  return master;
+}
+
 /// Accumulates the gradients in buckets, and allreduces each bucket once the member's last
 /// micro-batch has filled it. With one member and one micro-batch there is nothing to add, so each
 /// gradient is a bucket by itself, in the model's own memory.
@@ -49,43 +61,53 @@ class BucketSync : public detail::GradientSync {
             group, {group.size(), options.micro_batches, options.tree_order, options.context_size},
             options.separate_model, "allreduce"),
         terms_(static_cast<int>(assignment().micro_batches.size())),
+        tree_order_(options.tree_order),
+        check_every_(options.check_every),
         checks_ready_(detail::is_simulated(group)) {
-    parameters_ = parameters;
+    require_gradient_dtype(options.gradient_dtype, options.tree_order);
+    if (check_every_ < 0) throw UsageError(fmt::format("check_every is {}, below 0", check_every_));
     const Parameters trained = trainable(parameters);
     gradient_device_ = common_device(trained, group.device());
     const detail::CollectiveMemory memory(group_, detail::is_gpu(gradient_device_), at);
+    compression_ = {options.gradient_dtype, group, std::int64_t{assignment().rounds} * group.size(),
+                    memory};
     buckets_ = group.size() == 1 && terms_ == 1
-                   ? buckets_in_place(trained)
+                   ? buckets_in_place(trained, options.master_weights, at)
                    : pack_buckets(trained, options.bucket_bytes, memory, at);
     std::map<std::string_view, Tensor> sums;
     for (std::size_t b = 0; b < buckets_.size(); ++b) {
       for (std::size_t i = 0; i < buckets_[b].views.size(); ++i) {
         const Parameter& parameter = trained[buckets_[b].parameters[i]];
+        const Tensor& sum = sums[parameter.name] = buckets_[b].views[i];
         register_parameter(model_parameter(parameter));
-        sums[parameter.name] = buckets_[b].views[i];
-        tensors_.push_back(parameter.gradient);
-        gradients_.push_back({parameter.name, b,
-                              Accumulator(buckets_[b].views[i], parameter.gradient.dtype(), terms_,
-                                          options.tree_order, at)});
+        model_gradients_.add(parameter.name, parameter.gradient,
+                             detail::same_memory(sum, parameter.gradient));
+        gradients_.push_back({parameter.name, b, Accumulator(sum, terms_, tree_order_, at)});
       }
     }
     for (const Parameter& parameter : parameters) {
       if (is_frozen(parameter)) register_parameter(model_parameter(parameter));
-      sums_.push_back(sums[parameter.name]);
+      const Tensor& sum = sums_.emplace_back(sums[parameter.name]);
+      const bool is_narrow = !is_frozen(parameter) && parameter.gradient.dtype() != sum.dtype();
+      parameters_.push_back(options.master_weights && is_narrow ? with_master(parameter, sum, at)
+                                                                : parameter);
     }
-    watch_replicas(group);
+    publish_parameters(group);
   }
 
   void ready(std::string_view name, const CallSite& at) {
     const std::size_t index = index_in_backward("ready", name);
+    const auto refuse = [&](std::string_view reason) {
+      throw UsageError(fmt::format("ready({}): {}", detail::quote(name), reason));
+    };
+    if (!chunks().users_of(index).has(pass().chunk))
+      refuse(fmt::format("chunk {} does not list it among its parameters", pass().chunk));
+    if (!is_finished_by_pass(index)) return;
     Gradient& gradient = gradients_[index];
-    if (gradient.accumulated) {
-      throw UsageError(
-          fmt::format("ready({}): it was ready already in this micro-batch", detail::quote(name)));
-    }
-    const ScopedValue in_model(in_model_, false);
+    if (gradient.accumulated) refuse("it was ready already in this micro-batch");
+    const ScopedValue in_model(*in_model_, false);
     accumulate(index, "ready", at);
-    if (checks_ready_) gradient.ready = {at, gradient_hash(tensors_[index], at)};
+    if (checks_ready_) gradient.ready = {at, gradient_hash(model_gradients_[index], at)};
   }
 
  private:
@@ -93,9 +115,17 @@ class BucketSync : public detail::GradientSync {
     std::string name;
     std::size_t bucket;
     Accumulator accumulator;
-    bool accumulated = false;  // Whether the current micro-batch has been added to the bucket.
-    // On the simulator, the line of this micro-batch's ready(), and the hash of the gradient then.
+    bool accumulated = false;  // Whether the current pass has added it to the bucket.
+    // On the simulator, the line of this pass's ready(), and the hash of the gradient then.
     std::optional<std::pair<CallSite, std::uint64_t>> ready;
+  };
+
+  /// A bucket's way through one step. The handle is declared last, so that it is destroyed first.
+  struct Reduction {
+    std::size_t pending = 0;  // The gradients that still lack the member's last micro-batch.
+    int chunk = std::numeric_limits<int>::max();  // The chunk that finishes the last of them.
+    BufferPool::Allocation sent;
+    CommHandle call;
   };
 
   static ModelParameter model_parameter(const Parameter& parameter) {
@@ -103,102 +133,70 @@ class BucketSync : public detail::GradientSync {
             is_frozen(parameter) ? nullptr : parameter.used};
   }
 
+  bool is_finished_by_pass(std::size_t index) {
+    return chunks().users_of(index).lowest() == pass().chunk;
+  }
+
+  void after_new_assignment(const CallSite& at) override {
+    terms_ = static_cast<int>(assignment().micro_batches.size());
+    for (Gradient& gradient : gradients_)
+      gradient.accumulator = Accumulator(gradient.accumulator.sum(), terms_, tree_order_, at);
+  }
+
   void begin_step(const StepPlan& plan) override {
-    declared_.assign(gradients_.size(), false);
-    for (const std::string& name : plan.forward_gradients)
-      declared_[index_of("forward_gradients", name)] = true;
-    begin_write_check(plan);
+    if (check_every_ > 0 && (steps() + 1) % check_every_ == 0 && !is_capturing(gradient_device_))
+      require_same_weights(step_call(), parameters_);
+    const bool runs_ahead = queued() && plan.stages && host_runs_ahead(group_, gradient_device_);
+    if (runs_ahead) invalid_ = model_gradients_.prepare_checks(gradient_device_, site());
+    model_gradients_.begin_step({&step_call(), &chunks(), queued(), runs_ahead && has_queued()});
     launches_at_once_ = queued();
-    pending_.assign(buckets_.size(), 0);
-    last_pass_.reset();
-    holds_buckets_ = false;
-    // A member without micro-batches contributes negative zeros, and starts its allreduces at once.
+    // The two parts' collectives need one order on all members, whatever each has called ready.
+    holds_buckets_ = has_two_parts();
+    reductions_.resize(buckets_.size());
+    for (std::size_t i = 0; i < gradients_.size(); ++i) {
+      Reduction& reduction = reductions_[gradients_[i].bucket];
+      reduction.pending += terms_ > 0 ? 1 : 0;
+      reduction.chunk = std::min(reduction.chunk, chunks().users_of(i).lowest());
+    }
+    // A member without micro-batches contributes negative zeros, and can start at once.
     if (terms_ > 0) return;
     for (const Bucket& bucket : buckets_)
       for_each_element(MinusZero(), "fill with -0", bucket.flat, site());
-    start_ready_buckets();
+    if (!holds_buckets_) start_buckets(0);
   }
 
-  void begin_write_check(const StepPlan& plan) {
-    if (!write_check_ && queued() && plan.stages && host_runs_ahead(group_, gradient_device_))
-      invalid_ = write_check_.emplace(gradient_device_, site()).flag();
-    if (!write_check_ || is_capturing(gradient_device_) || !write_check_->take_report(site()))
-      return;
-    refuse(
-        "in an earlier step, `forward` or `loss` wrote a gradient that is not among the stage's "
-        "forward_gradients, so the optimizers have skipped that step and all queued steps since\n"
-        "hint: the simulator names the gradient if the config's device is \"cpu\"");
-  }
-
-  /// Sets the gradients to zero, or to what the forward pass of this round has left in them.
   void begin_pass() override {
     if (idle()) return;
-    const std::optional<StepPass> last = std::exchange(last_pass_, pass());
-    const bool after_forward = last && !last->backward;
-    if (!after_forward || last->round != pass().round) {
-      for (const Tensor& tensor : tensors_) detail::check_local_write(tensor, step_name(), site());
-      if (after_forward) {
-        forward_gradients_.save(last->round, tensors_, written_by_forward(), site());
-      } else {
-        for (const Tensor& tensor : tensors_) detail::clear(tensor, site());
-      }
-      forward_gradients_.restore(pass().round, tensors_, site());
-    }
-    if (!pass().backward) return;
+    model_gradients_.begin_pass(pass());
     for (Gradient& gradient : gradients_) {
       gradient.accumulated = false;
       gradient.ready.reset();
-      ++pending_[gradient.bucket];
     }
-  }
-
-  /// A queued step takes the stage's word, and checks it. Where the host runs ahead, the GPU does
-  /// that in all steps but the first. Without values, the stage's word is all there is.
-  std::vector<bool> written_by_forward() {
-    if (queued() && has_queued() && write_check_) {
-      std::vector<Tensor> undeclared;
-      for (std::size_t i = 0; i < tensors_.size(); ++i) {
-        if (!declared_[i]) undeclared.push_back(tensors_[i]);
-      }
-      write_check_->expect_zeros(undeclared, site());
-      return declared_;
-    }
-    std::vector<bool> written = forward_gradients_.find_written(tensors_, site());
-    if (!queued()) {
-      for (std::size_t i = 0; i < written.size(); ++i) {
-        const Device device = tensors_[i].device();
-        if (detail::is_gpu(device) && !detail::has_values(device)) written[i] = declared_[i];
-      }
-      return written;
-    }
-    for (std::size_t i = 0; i < written.size(); ++i) {
-      if (!written[i] || declared_[i]) continue;
-      refuse(
-          fmt::format("`forward` or `loss` wrote the gradient of {}; add that name to the "
-                      "stage's forward_gradients",
-                      detail::quote(gradients_[i].name)));
-    }
-    return declared_;
   }
 
   void end_pass() override {
-    if (!pass().backward || idle()) return;
-    for (std::size_t i = 0; i < gradients_.size(); ++i) {
+    if (!pass().backward) return;
+    for (std::size_t i = 0; i < gradients_.size() && !idle(); ++i) {
       if (gradients_[i].ready) require_unchanged(i);
-      if (!gradients_[i].accumulated) accumulate(i, step_name(), site());
+      if (!gradients_[i].accumulated && is_finished_by_pass(i)) accumulate(i, step_name(), site());
     }
-    if (pass().round == terms_ - 1) start_ready_buckets();
+    if (pass().round == terms_ - 1 && pass().chunk == 0) model_gradients_.end_passes();
+    if (pass().round == (has_two_parts() ? assignment().rounds : terms_) - 1)
+      start_buckets(pass().chunk);
   }
 
   void end_step() override {
-    for (std::size_t b = 0; b < buckets_.size(); ++b)
-      reductions_[b].wait(Stream::current(buckets_[b].flat.device()), site());
-    if (write_check_ && !is_capturing(gradient_device_)) write_check_->report(site());
+    for (std::size_t b = 0; b < buckets_.size(); ++b) {
+      reductions_[b].call.wait(Stream::current(buckets_[b].flat.device()), site());
+      compression_.decompress(reductions_[b].sent.tensor, buckets_[b].flat, site());
+    }
+    model_gradients_.end_step();
   }
 
   void release_step() noexcept override {
     reductions_.clear();
-    forward_gradients_.clear();
+    started_ = 0;
+    model_gradients_.release();
   }
 
   void divide_sums(const Tensor& samples, const CallSite& at) override {
@@ -206,9 +204,10 @@ class BucketSync : public detail::GradientSync {
     sums.reserve(buckets_.size());
     for (const Bucket& bucket : buckets_) sums.push_back(bucket.flat);
     divide_by_samples(sums, samples, at);
-    for (std::size_t i = 0; i < gradients_.size(); ++i) {
-      const Tensor& mean = gradients_[i].accumulator.sum();
-      if (!detail::same_memory(mean, tensors_[i])) convert(mean, tensors_[i], at);
+    for (std::size_t i = parameters_.size(); i-- > 0;) {
+      const Tensor& gradient = parameters_[i].gradient;
+      if (!is_frozen(parameters_[i]) && !detail::same_memory(sums_[i], gradient))
+        convert(sums_[i], gradient, at);
     }
   }
 
@@ -223,17 +222,24 @@ class BucketSync : public detail::GradientSync {
 
   void accumulate(std::size_t index, std::string_view what, const CallSite& at) {
     Gradient& gradient = gradients_[index];
-    detail::check_local_read(tensors_[index], what, at);
-    gradient.accumulator.add(tensors_[index], pass().round, at);
+    const Tensor& sum = gradient.accumulator.sum();
+    BufferPool::Allocation term{model_gradients_[index]};
+    detail::check_local_read(term.tensor, what, at);
+    if (terms_ > 1 && term.tensor.dtype() != sum.dtype()) {
+      term = widened_.acquire(sum.shape(), sum.dtype(), sum.device(), at);
+      convert(model_gradients_[index], term.tensor, at);
+    }
+    gradient.accumulator.add(term.tensor, pass().round, at);
     gradient.accumulated = true;
-    --pending_[gradient.bucket];
-    if (pass().round == terms_ - 1 && !holds_buckets_) start_ready_buckets();
+    if (pass().round < terms_ - 1) return;
+    --reductions_[gradient.bucket].pending;
+    if (!holds_buckets_) start_buckets(pass().chunk);
   }
 
   void require_unchanged(std::size_t index) const {
     const auto& [at, fingerprint] = *gradients_[index].ready;
-    detail::check_local_read(tensors_[index], step_name(), site());
-    if (gradient_hash(tensors_[index], site()) == fingerprint) return;
+    detail::check_local_read(model_gradients_[index], step_name(), site());
+    if (gradient_hash(model_gradients_[index], site()) == fingerprint) return;
     const int rank = group_.global_rank(group_.rank());
     throw RaceError(
         fmt::format("rank {} changed the gradient of {} after its ready() at {}, so the change "
@@ -242,33 +248,36 @@ class BucketSync : public detail::GradientSync {
         {rank});
   }
 
-  /// Starts the allreduces of complete buckets. It keeps to the order of the buckets, because
-  /// members may finish their gradients in different orders.
-  void start_ready_buckets() {
-    for (std::size_t b = reductions_.size(); b < buckets_.size() && pending_[b] == 0; ++b) {
-      const Tensor& flat = buckets_[b].flat;
-      record_reduction(flat);
-      CommHandle& reduction = reductions_.emplace_back();
-      if (group_.size() > 1) reduction = group_.iallreduce(flat, ReduceOp::Sum, site());
-      if (launches_at_once_) reduction = launch_if_queued(group_, std::move(reduction), site());
+  /// Starts the allreduces of the complete buckets that no chunk below `chunk` adds to. It keeps to
+  /// the order of the buckets, because members may finish their gradients in different orders.
+  void start_buckets(int chunk) {
+    for (; started_ < buckets_.size(); ++started_) {
+      Reduction& reduction = reductions_[started_];
+      if (reduction.pending > 0 || reduction.chunk < chunk) return;
+      reduction.sent = compression_.compress(buckets_[started_].flat, site());
+      record_reduction(reduction.sent.tensor);
+      if (group_.size() == 1) continue;
+      reduction.call = group_.iallreduce(reduction.sent.tensor, ReduceOp::Sum, site());
+      if (launches_at_once_)
+        reduction.call = launch_if_queued(group_, std::move(reduction.call), site());
     }
   }
 
   int terms_;  // The number of this member's micro-batches.
+  bool tree_order_;
+  int check_every_;
   bool checks_ready_;
   std::vector<Bucket> buckets_;
   // These two are indexed as register_parameter() numbers the trained parameters.
-  std::vector<Tensor> tensors_;
+  ModelGradients model_gradients_;
   std::vector<Gradient> gradients_;
+  BufferPool widened_;  // Holds one 16-bit gradient at a time, in the dtype of its sum.
+  GradientCompression compression_;
 
-  std::optional<StepPass> last_pass_;
-  ForwardGradients forward_gradients_;
-  std::vector<bool> declared_;  // Which gradients are among Stage::forward_gradients.
-  std::optional<WriteCheck> write_check_;
   bool launches_at_once_ = false;
-  std::vector<std::size_t> pending_;  // For each bucket, the gradients not yet accumulated.
-  bool holds_buckets_ = false;        // Whether the allreduces wait for the end of the last pass.
-  std::vector<CommHandle> reductions_;
+  bool holds_buckets_ = false;  // Whether the allreduces wait for the end of a pass.
+  std::vector<Reduction> reductions_;
+  std::size_t started_ = 0;  // The number of buckets whose allreduce has started.
 };
 
 }  // namespace
@@ -286,6 +295,15 @@ DataParallel::DataParallel(const ProcessGroup& group, const Parameters& paramete
     broadcasts.broadcast(parameter.value.named(name), 0, site);
   }
   broadcasts.submit().wait(site);
+  // Of a master and its working value, the one that was not broadcast follows the other.
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const Parameter& own = this->parameters()[i];
+    if (has_working_value(parameters[i])) {
+      convert(own.value, own.working_value, site);
+    } else if (has_working_value(own)) {
+      convert(own.working_value, own.value, site);
+    }
+  }
 }
 
 void DataParallel::ready(std::string_view name, CallSite site) {

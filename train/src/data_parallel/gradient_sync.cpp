@@ -6,6 +6,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+
 #include "parameters/trainable.hpp"
 #include "rankwise/detail/group/exact_reductions.hpp"
 #include "rankwise/detail/group/local_access.hpp"
@@ -26,8 +28,7 @@ using train::StepPass;
 /// wrong mean.
 std::string counts_name(const AssignmentOptions& options) {
   return fmt::format(
-      "samples in {} micro-batches{}{}",
-      options.micro_batches == 0 ? options.members / options.context_size : options.micro_batches,
+      "samples in {} micro-batches{}{}", options.total_micro_batches(),
       options.tree_order ? " in tree order" : "",
       options.context_size > 1 ? fmt::format(" in contexts of {}", options.context_size) : "");
 }
@@ -44,56 +45,141 @@ GradientSync::GradientSync(const ProcessGroup& group, const AssignmentOptions& o
       algorithm_(std::move(algorithm)),
       counts_name_(counts_name(options) + (separate_model ? " of a separate model" : "")) {}
 
+void GradientSync::add_experts(const std::shared_ptr<GradientSync>& experts, CallSite site) {
+  const HelperCall call("add_experts", group_, std::move(site));
+  require_experts_fit(*experts, call);
+  train::Parameters all = parameters_;
+  all.insert(all.end(), experts->parameters_.begin(), experts->parameters_.end());
+  std::ignore = train::trainable(all);  // It refuses memory that the two share.
+  // Where the micro-batches are shared unevenly, the two may leave different members idle.
+  if (experts->assignment_.micro_batches.size() < assignment_.micro_batches.size()) {
+    experts->assignment_.micro_batches = assignment_.micro_batches;
+    experts->after_new_assignment(call.site);
+  }
+  all_parameters_ = std::move(all);
+  experts_ = experts;
+  experts->dense_ = weak_from_this();
+  experts->in_model_ = in_model_;
+  experts->last_step_ = {};
+  tied_.reset();
+}
+
+void GradientSync::require_experts_fit(const GradientSync& experts, const HelperCall& call) const {
+  if (&experts == this) call.refuse("an object cannot be its own experts");
+  if (has_two_parts() || experts.has_two_parts())
+    call.refuse("one of the two has been in add_experts before; put all experts into one object");
+  if (step_ || experts.step_) call.refuse("call it between two steps");
+  if (separate_model_ || experts.separate_model_)
+    call.refuse("the two are parts of one model, so neither may set separate_model");
+  if (!members_.contains(global_ranks(experts.group_)))
+    call.refuse("the experts' group has a rank that the dense group lacks");
+  const train::MicroBatchAssignment& theirs = experts.assignment_;
+  if (theirs.rounds != assignment_.rounds) {
+    call.refuse(fmt::format(
+        "the dense object's rounds() are {}, but the experts' are {}\n"
+        "hint: the experts' micro_batches count those of their own group's members, such as {}",
+        assignment_.rounds, theirs.rounds, assignment_.rounds * experts.options_.contexts()));
+  }
+  for (const train::ModelParameter& parameter : experts.model_) {
+    if (indices_.contains(parameter.name))
+      call.refuse(fmt::format("both objects have a parameter {}", quote(parameter.name)));
+  }
+}
+
+std::vector<GradientSync*> GradientSync::parts() {
+  if (experts_) return {this, experts_.get()};
+  return {this};
+}
+
+bool GradientSync::has_idle_members() const {
+  if (const std::shared_ptr<const GradientSync> dense = dense_.lock())
+    return dense->has_idle_members();
+  return options_.total_micro_batches() != std::int64_t{assignment_.rounds} * options_.contexts();
+}
+
 Tensor GradientSync::run(const train::StepPlan& plan, const Work& work, CallSite site) {
   const HelperCall call(train::step_name(plan.queued), group_, std::move(site));
+  if (is_experts())
+    call.refuse("after add_experts, the dense object's steps are the experts' too; run only those");
   if (step_) call.refuse("it was called from its own callback");
-  const bool captured = train::is_capturing(gradient_device_);
-  if (captured || train::is_capturing(group_.device())) require_capturable(call, plan.queued);
-  for (const train::Parameter& parameter : parameters_)
-    check_local_write(parameter.gradient, call.name, call.site);
+  const std::vector<GradientSync*> all = parts();
   const train::StepScope scope(group_, plan.queued, !has_queued_);
-  step_ = {call, plan.queued};
-  const train::ScopeExit release([this] {
-    release_step();
-    for (const std::shared_ptr<GradientSync>& outer : step_->outer) --outer->step_->inner_steps;
-    step_.reset();
+  const train::ScopeExit release([&] {
+    for (GradientSync* part : all) part->close_step();
   });
+  if (experts_) experts_->steps_.copy_from(steps_);
+  for (GradientSync* part : all) part->open_step(plan, call.site);
+  require_known_names(plan.chunks);
   enter_outer_steps();
   join_stages(plan.stages);
-  const bool continues = is_unfinished();
-  if (continues) save_unfinished_sums();
 
-  begin_counts();
-  begin_step(plan);
-  for (const StepPass& pass : plan.passes) {
-    step_->pass = pass;
-    run_pass(work);
+  const bool continues = is_unfinished();
+  for (GradientSync* part : all) {
+    if (continues) part->save_unfinished_sums();
+    part->step_->chunks = train::ChunkMap(plan.chunks, part->model_, call);
+    part->begin_counts();
+    part->begin_step(plan);
   }
-  sum_counts();
+  for (const StepPass& pass : plan.passes) run_pass(pass, work);
+  if (experts_ && plan.queued) counts_->invalidate_if(experts_->invalid_, call.site);
+  for (GradientSync* part : all) part->sum_counts();
   finish_idle_reports();
-  end_step();
-  if (tied_) {
-    tied_->add_sums(sums_, call.site);
-    tied_->add_uses(counts_->uses(), !plan.queued, call.site);
+  for (GradientSync* part : all) {
+    part->finish_sums();
+    if (continues) part->add_unfinished_sums();
   }
-  if (continues) add_unfinished_sums();
   finish_with_other_steps();
-  const Device* captured_on = captured ? &gradient_device_ : nullptr;
-  replica_watch_.after_reduction(captured_on, call.site);
-  if (tied_) tied_->watch().after_reduction(captured_on, call.site);
-  report_step();
-  has_queued_ |= plan.queued;
+  for (GradientSync* part : all) part->report_step();
   return counts_->samples();
 }
 
-void GradientSync::require_capturable(const HelperCall& call, bool queued) const {
-  if (!queued)
+void GradientSync::open_step(const train::StepPlan& plan, const CallSite& site) {
+  step_ = {HelperCall(train::step_name(plan.queued), group_, site), plan.queued};
+  if (train::is_capturing(gradient_device_) || train::is_capturing(group_.device()))
+    require_capturable();
+  for (const train::Parameter& parameter : parameters_)
+    check_local_write(parameter.gradient, step_name(), site);
+}
+
+void GradientSync::close_step() noexcept {
+  if (!step_) return;
+  release_step();
+  for (const std::shared_ptr<GradientSync>& outer : step_->outer) --outer->step_->inner_steps;
+  step_.reset();
+}
+
+void GradientSync::require_capturable() const {
+  const HelperCall& call = step_->call;
+  if (!queued())
     call.refuse(
         "it counts on the host, so a CUDA graph cannot hold it; call queue_gradients instead");
   if (!is_gpu(gradient_device_))
     call.refuse("a CUDA graph cannot hold it, because not all its gradients are on the GPU");
   if (!has_queued_)
     call.refuse("its first step waits for the other ranks, so queue one step before the capture");
+}
+
+void GradientSync::require_known_names(std::span<const train::ChunkNames> chunks) const {
+  const auto is_trained = [&](const std::string& name) {
+    return indices_.contains(name) || (experts_ && experts_->indices_.contains(name));
+  };
+  const auto is_in = [](const std::string& name, const GradientSync* part) {
+    return part != nullptr &&
+           std::ranges::count(part->model_, name, &train::ModelParameter::name) > 0;
+  };
+  for (std::size_t chunk = 0; chunk < chunks.size(); ++chunk) {
+    for (const std::string& name : chunks[chunk].forward_gradients) {
+      if (is_trained(name)) continue;
+      step_->call.refuse(fmt::format(
+          "forward_gradients({}): no parameter with a gradient has this name", quote(name)));
+    }
+    if (chunks.size() == 1) return;
+    for (const std::string& name : chunks[chunk].parameters) {
+      if (is_trained(name) || is_in(name, this) || is_in(name, experts_.get())) continue;
+      step_->call.refuse(fmt::format("chunk {} lists {}, but this member has no such parameter",
+                                     chunk, quote(name)));
+    }
+  }
 }
 
 void GradientSync::begin_counts() {
@@ -103,29 +189,43 @@ void GradientSync::begin_counts() {
   counts_->clear(site());
 }
 
-void GradientSync::run_pass(const Work& work) {
-  unused_.assign(model_.size(), false);
-  if (idle()) report_idle();
-  begin_pass();
-  Tensor samples;
-  if (!idle()) {
-    const train::ScopedValue in_model(in_model_, true);
-    samples = work(pass());
+void GradientSync::run_pass(const StepPass& pass, const Work& work) {
+  const std::vector<GradientSync*> all = parts();
+  for (GradientSync* part : all) {
+    part->step_->pass = pass;
+    part->unused_.assign(part->model_.size(), false);
   }
-  const bool counts = pass().backward && !idle();
+  if (idle()) report_idle();
+  for (GradientSync* part : all) part->begin_pass();
+  Tensor samples;
+  {
+    const train::ScopedValue in_model(*in_model_, !idle());
+    samples = work(pass);
+  }
+  const bool counts = pass.backward && !idle();
   // A number on the GPU comes from a pipeline, whose last stage has checked it.
   if (counts && !is_gpu(samples.device()) && train::read_samples(samples, site()) < 0) {
     step_->call.refuse(
         fmt::format("a micro-batch cannot have {} samples", train::read_samples(samples, site())));
   }
-  end_pass();
+  for (GradientSync* part : all) part->catch_up_with_pass();
+  for (GradientSync* part : all) part->end_pass();
   if (!counts) return;
   // Under context parallelism, and for experts, a member without samples of its own still gets a
   // gradient from the other members' samples, so its uses count.
-  counts_->add(
-      samples, unused_,
-      options_.context_size > 1 || !step_->larger_counts.empty() || larger_outer_step() != nullptr,
-      queued() ? invalid_ : Tensor(), site());
+  count_pass(samples, options_.context_size > 1 || !step_->larger_counts.empty() ||
+                          larger_outer_step() != nullptr);
+  if (experts_) experts_->count_pass(Tensor::zeros({}, DType::Int64), true);
+}
+
+void GradientSync::count_pass(const Tensor& samples, bool counts_empty) {
+  const auto round = step_->unused.try_emplace(pass().round, model_.size(), true).first;
+  for (std::size_t i = 0; i < model_.size(); ++i) {
+    if (!unused_[i] && chunks().users_of(i).has(pass().chunk)) round->second[i] = false;
+  }
+  if (pass().chunk > 0) return;
+  counts_->add(samples, round->second, counts_empty, queued() ? invalid_ : Tensor(), site());
+  step_->unused.erase(round);
 }
 
 void GradientSync::sum_counts() {
@@ -135,17 +235,35 @@ void GradientSync::sum_counts() {
       .wait(Stream::current(counts_->device()), site());
 }
 
+void GradientSync::finish_sums() {
+  end_step();
+  if (!tied_) return;
+  tied_->add_sums(sums_, site());
+  tied_->add_uses(counts_->uses(), !queued(), site());
+}
+
 void GradientSync::join_stages(const std::optional<ProcessGroup>& stages) {
-  if (!stages || stages->size() == 1) return tied_.reset();
+  if (!stages || stages->size() == 1) {
+    for (GradientSync* part : parts()) part->tied_.reset();
+    return;
+  }
   if (tied_ && global_ranks(tied_->stages()) == global_ranks(*stages)) return;
   const HelperCall call(step_name(), *stages, site());
-  require_same_text(call, fmt::format("{}", assignment_.micro_batches), "the list of micro-batches",
-                    "a pipeline's stages need the same rank among their replicas, and the same "
-                    "options");
+  require_same_text(
+      call, fmt::format("{}{}", assignment_.micro_batches, experts_ ? " with experts" : ""),
+      "the list of micro-batches",
+      "a pipeline's stages need the same rank among their replicas, and the same options. If one "
+      "calls add_experts, all must");
+  if (experts_)
+    experts_->tied_ = train::TiedWeights(*stages, experts_->model_, experts_->parameters_, call);
   tied_ = train::TiedWeights(*stages, model_, parameters_, call);
 }
 
 void GradientSync::finish_gradients(const Tensor& samples, const HelperCall& call) {
+  for (GradientSync* part : parts()) part->divide_gradients(samples, call);
+}
+
+void GradientSync::divide_gradients(const Tensor& samples, const HelperCall& call) {
   for (const train::Parameter& parameter : parameters_)
     check_local_write(parameter.gradient, call.name, call.site);
   counts_->finish(samples, call.site);
@@ -166,6 +284,10 @@ void GradientSync::finish_gradients(const Tensor& samples, const HelperCall& cal
 }
 
 void GradientSync::report_step() {
+  const Device* captured_on = train::is_capturing(gradient_device_) ? &gradient_device_ : nullptr;
+  replica_watch_.after_reduction(captured_on, site());
+  if (tied_) tied_->watch().after_reduction(captured_on, site());
+  has_queued_ |= queued();
   const std::chrono::nanoseconds end = group_.now();
   const std::chrono::nanoseconds start = step_->start.value_or(end);
   step_->call.report_sync({.name = "gradient sync",
@@ -178,7 +300,18 @@ void GradientSync::report_step() {
 
 void GradientSync::unused(std::string_view name) { set_unused(index_in_backward("unused", name)); }
 
-State GradientSync::state() const { return State().add(parameters_).add("replicas/steps", steps_); }
+State GradientSync::state() const {
+  State state = State().add(all_parameters_).add("replicas/steps", steps_);
+  for (const GradientSync* part : {this, static_cast<const GradientSync*>(experts_.get())}) {
+    if (part == nullptr) continue;
+    for (const train::Parameter& parameter : part->parameters_) {
+      if (train::is_frozen(parameter)) continue;
+      const DType declared = part->model_[part->indices_.at(parameter.name)].dtype;
+      if (declared != parameter.value.dtype()) limit_to(state, parameter.name, declared);
+    }
+  }
+  return state;
+}
 
 std::size_t GradientSync::register_parameter(train::ModelParameter parameter) {
   if (parameter.used) indices_[parameter.name] = model_.size();
@@ -186,8 +319,10 @@ std::size_t GradientSync::register_parameter(train::ModelParameter parameter) {
   return model_.size() - 1;
 }
 
-void GradientSync::watch_replicas(const ProcessGroup& replicas) {
-  for (const train::Parameter& parameter : parameters_) replica_watch_.add(replicas, 0, parameter);
+void GradientSync::publish_parameters(const std::optional<ProcessGroup>& replicas) {
+  all_parameters_ = parameters_;
+  if (!replicas) return;
+  for (const train::Parameter& parameter : parameters_) replica_watch_.add(*replicas, 0, parameter);
 }
 
 std::size_t GradientSync::index_in_backward(std::string_view function,
@@ -196,10 +331,6 @@ std::size_t GradientSync::index_in_backward(std::string_view function,
     throw UsageError(fmt::format("{}({}): call it from within compute_gradients' backward pass",
                                  function, quote(name)));
   }
-  return index_of(function, name);
-}
-
-std::size_t GradientSync::index_of(std::string_view function, std::string_view name) const {
   const auto found = indices_.find(name);
   if (found != indices_.end()) return found->second;
   throw UsageError(

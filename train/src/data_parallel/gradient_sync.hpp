@@ -14,9 +14,11 @@
 #include <string>
 #include <vector>
 
+#include "data_parallel/chunk_map.hpp"
 #include "data_parallel/member_set.hpp"
 #include "data_parallel/micro_batch_assignment.hpp"
 #include "data_parallel/step_counts.hpp"
+#include "data_parallel/step_plan.hpp"
 #include "drift/watches.hpp"
 #include "parameters/gradient_status.hpp"
 #include "parameters/tied_weights.hpp"
@@ -26,31 +28,6 @@
 #include "util/buffer_pool.hpp"
 
 namespace rankwise::train {
-
-/// One call of the user's code within a step: the forward pass of a round, its backward pass, or
-/// both. Without a pipeline, each round has one StepPass that does both.
-struct StepPass {
-  int round = 0;
-  bool forward = true;
-  bool backward = true;
-};
-
-/// What a step runs. All members must give the same rounds, in the same order.
-struct StepPlan {
-  std::span<const StepPass> passes;
-  /// Whether this is queue_gradients(), in which the host must not wait.
-  bool queued = false;
-  /// In a pipeline, its stages. The step is then also collective over them, and sums the gradients
-  /// of weights that are tied across them.
-  std::optional<ProcessGroup> stages;
-  /// See Stage::forward_gradients.
-  std::span<const std::string> forward_gradients;
-};
-
-/// Returns the name of the public function that runs such a step.
-inline const char* step_name(bool queued) {
-  return queued ? "queue_gradients" : "compute_gradients";
-}
 
 /// A group on which the model makes collectives during a step.
 struct ModelGroup {
@@ -73,12 +50,15 @@ namespace rankwise::detail {
 /// parameter over all members, and emits the GradientSync event. A subclass reduces the gradients
 /// in the hooks.
 ///
+/// After add_experts(), a step has two parts: this dense object and the experts'. The dense one
+/// runs the step, takes both parts through each phase, and gives both its count of samples.
+///
 /// model_calls.cpp has the functions that watch the model's own calls, and nested_steps.cpp those
 /// that relate the steps of several objects on one rank.
 class GradientSync : public CallObserver, public std::enable_shared_from_this<GradientSync> {
  public:
-  /// Runs the user's code for one pass, and is not called in idle rounds. After a backward pass, it
-  /// returns the number of samples, on the host or on counts_device().
+  /// Is called for each pass in turn, and runs the user's code unless the round is idle. After a
+  /// round's last pass, it returns the number of samples, on the host or on counts_device().
   using Work = std::function<Tensor(const train::StepPass&)>;
 
   GradientSync(const GradientSync&) = delete;
@@ -90,7 +70,8 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
   Device counts_device(bool queued) const {
     return queued ? train::counts_device_for(gradient_device_) : Device::cpu();
   }
-  /// Implements Replicas::unused().
+  /// These two implement the functions of Replicas with the same names.
+  void add_experts(const std::shared_ptr<GradientSync>& experts, CallSite site);
   void unused(std::string_view name);
 
   void before_calls(std::span<const Operation> batch, bool host_only) override;
@@ -99,19 +80,24 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
 
   const ProcessGroup& group() const { return group_; }
   const train::MicroBatchAssignment& assignment() const { return assignment_; }
-  const train::Parameters& parameters() const { return parameters_; }
-  virtual train::State state() const;
+  /// These two include the experts'.
+  const train::Parameters& parameters() const { return all_parameters_; }
+  train::State state() const;
 
  protected:
   /// `algorithm` names the reduction in the GradientSync event.
   GradientSync(const ProcessGroup& group, const train::AssignmentOptions& options,
                bool separate_model, std::string algorithm);
 
+  /// Runs between two steps, if the member has been given more micro-batches.
+  virtual void after_new_assignment(const CallSite& /*site*/) {}
   /// Runs before the first pass of a step.
   virtual void begin_step(const train::StepPlan& plan) = 0;
   /// These two run before and after each pass, also in idle rounds.
   virtual void begin_pass() = 0;
   virtual void end_pass() = 0;
+  /// Runs before end_pass() of either part, and makes the calls for what the model has left out.
+  virtual void catch_up_with_pass() {}
   /// Waits for the reductions, which leave their results in `sums_`.
   virtual void end_step() = 0;
   /// Releases the step's handles and buffers. It runs in every step, also while an exception
@@ -119,38 +105,50 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
   virtual void release_step() noexcept = 0;
   /// Sets the gradients to `sums_` divided by `samples`. It may run after the step has ended.
   virtual void divide_sums(const Tensor& samples, const CallSite& site) = 0;
-  /// Runs before the model makes a collective with other members of the step's group.
+  /// Runs before the model makes a collective with other members of the dense part's group.
   virtual void before_model_collective(const train::ModelGroup& group, const Operation& call) = 0;
   /// Runs before the model starts a step of another object.
   virtual void before_inner_step() {}
+  /// Runs on the experts' part, before the dense part makes collectives within a pass.
+  virtual void before_dense_calls() {}
+  /// The dense part calls this at places that all its members reach in the same order.
+  void announce_calls() const {
+    if (experts_) experts_->before_dense_calls();
+  }
 
   /// Registers a parameter, and returns its index. All members must register their parameters in
   /// the same order.
   std::size_t register_parameter(train::ModelParameter parameter);
+  /// Ends the construction, once `parameters_` is complete. If there are `replicas`, all their
+  /// members hold the same `parameters_`, which the simulator checks.
+  void publish_parameters(const std::optional<ProcessGroup>& replicas);
   /// Returns the index of parameter `name`. Throws a UsageError that names the public `function` if
   /// no trained parameter has that name, or if no backward pass is running.
   std::size_t index_in_backward(std::string_view function, std::string_view name) const;
-  /// Does the same at any time.
-  std::size_t index_of(std::string_view function, std::string_view name) const;
-  /// Declares that all members of `replicas` hold the same `parameters_`, which the simulator
-  /// checks.
-  void watch_replicas(const ProcessGroup& replicas);
   void set_unused(std::size_t index) { unused_[index] = true; }
   /// Notes for the GradientSync event that a reduction of `gradients` starts now.
   void record_reduction(const Tensor& gradients);
 
   bool in_step() const { return step_.has_value(); }
-  /// Returns the current pass. This function and the next six are valid only during a step.
+  /// Returns the current pass. This function and the next seven are valid only during a step.
   const train::StepPass& pass() const { return step_->pass; }
   /// Returns whether this member has no micro-batch in the current round.
   bool idle() const { return pass().round >= std::ssize(assignment_.micro_batches); }
+  const HelperCall& step_call() const { return step_->call; }
   const CallSite& site() const { return step_->call.site; }
   const std::string& step_name() const { return step_->call.name; }
-  [[noreturn]] void refuse(std::string_view reason) const { step_->call.refuse(reason); }
+  train::ChunkMap& chunks() { return step_->chunks; }
   bool queued() const { return step_->queued; }
   bool in_inner_step() const { return step_->inner_steps > 0; }
   /// Returns whether an earlier step of this object has been queued.
   bool has_queued() const { return has_queued_; }
+  /// Returns the number of finished steps, which a checkpoint restores.
+  std::int64_t steps() const { return steps_.values<const std::int64_t>().front(); }
+  /// Returns whether this object is the experts' part of another's steps, or either part.
+  bool is_experts() const { return !dense_.expired(); }
+  bool has_two_parts() const { return experts_ || is_experts(); }
+  /// Returns whether any member of the dense part's group is idle in any round.
+  bool has_idle_members() const;
 
   /// Its reductions are exact under `tree_order`.
   ProcessGroup group_;
@@ -161,8 +159,9 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
   Device gradient_device_;
   /// It is empty, or a flag on that GPU that makes queued steps invalid. See StepCounts::add().
   Tensor invalid_;
-  /// Whether the model's code is running, so that a call made now is the model's.
-  bool in_model_ = false;
+  /// Whether the model's code is running, so that a call made now is the model's. Both parts share
+  /// the flag.
+  std::shared_ptr<bool> in_model_ = std::make_shared<bool>(false);
   /// Whether this object is making a call of its own, although it is in no step.
   bool gathers_outside_step_ = false;
 
@@ -171,6 +170,9 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
     HelperCall call;
     bool queued = false;
     train::StepPass pass;
+    train::ChunkMap chunks;
+    /// For each round that has begun its backward passes, the parameters that none has used.
+    std::map<int, std::vector<bool>> unused;
     std::optional<std::chrono::nanoseconds> start;  ///< When the first reduction started.
     std::int64_t bytes = 0;                         ///< The size of all reductions so far.
     std::map<std::uint64_t, train::ModelGroup> model_groups;  ///< By the group's id.
@@ -213,16 +215,29 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
     std::set<const GradientSync*> compared;
   };
 
-  void require_capturable(const HelperCall& call, bool queued) const;
-  void run_pass(const Work& work);
+  /// Returns this object, and then the experts' if there are any.
+  std::vector<GradientSync*> parts();
+  void require_experts_fit(const GradientSync& experts, const HelperCall& call) const;
+  void require_known_names(std::span<const train::ChunkNames> chunks) const;
   /// At the first step in a pipeline, compares the stages' micro-batches and finds tied weights.
   void join_stages(const std::optional<ProcessGroup>& stages);
+  void run_pass(const train::StepPass& pass, const Work& work);
+  /// Divides the sums of both parts, and tells the optimizers which gradients are used.
+  void finish_gradients(const Tensor& samples, const HelperCall& call);
+
+  // The phases of a step, in their order. Each works on one part.
+  void open_step(const train::StepPlan& plan, const CallSite& site);
+  void require_capturable() const;
   void begin_counts();
+  /// With `counts_empty`, a micro-batch without samples uses its parameters too.
+  void count_pass(const Tensor& samples, bool counts_empty);
   /// Sums the counts over the members.
   void sum_counts();
-  /// Divides the sums, and tells the optimizers which gradients are used.
-  void finish_gradients(const Tensor& samples, const HelperCall& call);
+  /// Waits for the sums over the members, and adds those of the other stages' tied weights.
+  void finish_sums();
+  void divide_gradients(const Tensor& samples, const HelperCall& call);
   void report_step();
+  void close_step() noexcept;
 
   // model_calls.cpp
   train::ModelGroup& model_group(const Group& group);
@@ -268,6 +283,9 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
   std::vector<train::ModelParameter> model_;
   std::map<std::string, std::size_t, std::less<>> indices_;  // Of the trained ones in `model_`.
   std::vector<bool> unused_;                                 // For the current pass only.
+  train::Parameters all_parameters_;
+  std::shared_ptr<GradientSync> experts_;
+  std::weak_ptr<const GradientSync> dense_;  // The object whose `experts_` this is.
   Tensor steps_ = Tensor::zeros({}, DType::Int64);
   BufferPool scratch_;
   std::optional<Step> step_;

@@ -55,9 +55,9 @@ MicroBatchAssignment strided_assignment(std::int64_t first, std::int64_t end, st
 
 MicroBatchAssignment assign_micro_batches(const AssignmentOptions& options, int member) {
   require_sizes(options);
-  const std::int64_t contexts = options.members / options.context_size;
+  const std::int64_t contexts = options.contexts();
   const std::int64_t contexts_per_replica = std::max(1, options.shard_size / options.context_size);
-  const std::int64_t total = options.micro_batches == 0 ? contexts : options.micro_batches;
+  const std::int64_t total = options.total_micro_batches();
   const std::int64_t context = member / options.context_size;
   const std::int64_t index_in_replica = context % contexts_per_replica;
 

@@ -20,6 +20,9 @@ struct AssignmentOptions {
   /// Whether those members sum among themselves after each round. Otherwise each first sums all its
   /// own micro-batches.
   bool reduces_each_round = false;
+
+  int contexts() const { return members / context_size; }
+  int total_micro_batches() const { return micro_batches == 0 ? contexts() : micro_batches; }
 };
 
 /// The micro-batches of one member.

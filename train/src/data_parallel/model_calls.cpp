@@ -22,7 +22,7 @@ namespace {
 UsageError idle_member_error(const Operation& call, const train::ModelGroup& group, int round,
                              const train::AssignmentOptions& options, const HelperCall& step) {
   const int rank = call.group->global_rank();
-  const int contexts = options.members / options.context_size;
+  const int contexts = options.contexts();
   return UsageError(
       fmt::format(
           "{} at {} on rank {}: it needs rank {}, which is idle. {} at {} shares {} "
@@ -31,8 +31,8 @@ UsageError idle_member_error(const Operation& call, const train::ModelGroup& gro
           "hint: a model that makes collectives needs as many micro-batches on every member. Make "
           "micro_batches a multiple of {}{}, and return 0 samples for those that are empty",
           name_of(call.kind), location_of(call.site), rank, group.least_busy, step.name,
-          step.location(), options.micro_batches == 0 ? contexts : options.micro_batches, contexts,
-          rank, round + 1, group.least_busy, group.fewest_micro_batches, contexts,
+          step.location(), options.total_micro_batches(), contexts, rank, round + 1,
+          group.least_busy, group.fewest_micro_batches, contexts,
           options.tree_order ? " (with tree_order, that times a power of two)" : ""),
       {std::min(rank, group.least_busy), std::max(rank, group.least_busy)});
 }
@@ -52,12 +52,12 @@ void GradientSync::before_calls(std::span<const Operation> batch, bool host_only
     if (!host_only) note_exchange(call);
   }
   const auto call = std::ranges::find(batch, false, &Operation::is_transfer);
-  if (!in_model_ || call == batch.end()) return;
+  if (!*in_model_ || is_experts() || call == batch.end()) return;
   const train::ModelGroup& group = model_group(*call->group);
   if (group.shared.size() == 1) return;
 
-  const train::ScopedValue in_model(in_model_, false);
-  before_model_collective(group, *call);
+  const train::ScopedValue in_model(*in_model_, false);
+  for (GradientSync* part : parts()) part->before_model_collective(group, *call);
   if (!group.busier.empty()) require_no_idle_member(group, *call);
 }
 
@@ -123,7 +123,7 @@ bool GradientSync::receive_idle_report(const train::ModelGroup& group) const {
 void GradientSync::require_one_context(const HelperCall& call) {
   for (const std::shared_ptr<GradientSync>& sync : all_on_rank(call.group)) {
     const int size = sync->options_.context_size;
-    if (!sync->in_model_ || size == 1) continue;
+    if (!*sync->in_model_ || size == 1) continue;
     for (const int rank : global_ranks(call.group)) {
       const std::optional<int> member = sync->members_.find(rank);
       if (!member || *member / size == sync->group_.rank() / size) continue;

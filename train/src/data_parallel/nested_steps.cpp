@@ -1,9 +1,10 @@
 // Implements the functions of GradientSync that relate the steps of several objects on one rank.
 //
 // Experts are replicated over fewer ranks than the dense layers, but their gradients come from the
-// samples of all ranks. So where one step runs within the callback of another, and one's group is a
-// part of the other's, both divide by the larger group's count of samples. If the inner step has
-// the smaller group, it leaves its sums undivided until the outer step ends.
+// samples of all ranks. add_experts() says so, and these functions serve a program that does not
+// call it. Where one step runs within the callback of another, and one's group is a part of the
+// other's, both divide by the larger group's count of samples. If the inner step has the smaller
+// group, it leaves its sums undivided until the outer step ends.
 
 #include <fmt/format.h>
 
@@ -48,10 +49,10 @@ std::vector<std::shared_ptr<GradientSync>> GradientSync::all_on_rank(const Proce
 
 void GradientSync::enter_outer_steps() {
   for (const std::shared_ptr<GradientSync>& outer : all_on_rank(group_)) {
-    if (outer.get() == this || !outer->step_) continue;
+    if (outer.get() == this || outer == experts_ || !outer->step_) continue;
     step_->outer.push_back(outer);
     ++outer->step_->inner_steps;
-    const train::ScopedValue in_model(outer->in_model_, false);
+    const train::ScopedValue in_model(*outer->in_model_, false);
     outer->before_inner_step();
   }
 }
@@ -63,6 +64,7 @@ bool GradientSync::may_serve(const GradientSync& dense) const {
 GradientSync* GradientSync::larger_outer_step() const {
   GradientSync* largest = nullptr;
   for (const std::shared_ptr<GradientSync>& outer : step_->outer) {
+    if (outer->is_experts()) continue;
     if ((largest == nullptr ? this : largest)->may_serve(*outer)) largest = outer.get();
   }
   return largest;
@@ -103,7 +105,7 @@ void GradientSync::finish_with_other_steps() {
   last_step_ = {std::nullopt, site(), std::exchange(exchanges_, {})};
   if (GradientSync* outer = larger_outer_step()) {
     if (!is_unfinished()) outer->step_->unfinished.push_back(shared_from_this());
-    for (const train::Parameter& parameter : parameters_) {
+    for (const train::Parameter& parameter : all_parameters_) {
       if (!train::is_frozen(parameter)) statuses_->set(parameter, {.unfinished = true});
     }
     return;
@@ -143,21 +145,21 @@ void GradientSync::take_larger_count() {
 
 void GradientSync::note_exchange(const Operation& call) {
   if (call.is_transfer()) {
-    if (in_model_) exchanges_.peers.try_emplace(call.group->global_rank(call.peer), call.site);
+    if (*in_model_) exchanges_.peers.try_emplace(call.group->global_rank(call.peer), call.site);
     return;
   }
   // An allgather between later steps is taken for logging. Tokens would have come before the first.
-  const bool watched = in_model_ || (!has_stepped_ && call.kind == CallKind::AllGather);
+  const bool watched = *in_model_ || (!has_stepped_ && call.kind == CallKind::AllGather);
   const bool is_common =
       call.kind != CallKind::AllToAll && !(watched && hands_on_activations(call));
-  if (is_common && !(in_model_ && has_room_for_tokens(call))) return;
+  if (is_common && !(*in_model_ && has_room_for_tokens(call))) return;
 
   const Members& members = call.group->members;
   const auto is_known = [&](const Exchange& known) {
     return known.is_common == is_common && (known.members == members || *known.members == *members);
   };
   const auto makes_the_call = [](const std::shared_ptr<GradientSync>& sync) {
-    return (sync->step_ && !sync->in_model_) || sync->gathers_outside_step_;
+    return (sync->step_ && !*sync->in_model_) || sync->gathers_outside_step_;
   };
   if (std::ranges::none_of(exchanges_.collectives, is_known) &&
       std::ranges::none_of(all_on_rank(group_), makes_the_call)) {
@@ -195,7 +197,8 @@ void GradientSync::require_same_count(GradientSync& other) {
   if (train::is_capturing(group_.device())) {
     step_->call.refuse(fmt::format(
         "the host must compare its count of samples with that of the step at {}, so a CUDA graph "
-        "cannot hold it\nhint: run the experts' step within the other, or set separate_model",
+        "cannot hold it\nhint: give the experts to the dense object by add_experts, or set "
+        "separate_model",
         location_of(other.last_step_.site)));
   }
   const Tensor& small_samples = small.last_step_.samples.value();
@@ -208,8 +211,8 @@ void GradientSync::require_same_count(GradientSync& other) {
       "the step at {} divides by its {} samples on {} members, and the step at {} by its {} on {}. "
       "But the call at {} brings the smaller group's experts the samples of the larger group, so "
       "their count is wrong\n"
-      "hint: call the experts' compute_gradients from the callback of the other, and both divide "
-      "by the larger group's count. If the two train separate models, set separate_model",
+      "hint: give the experts to the dense object by add_experts, and both divide by the larger "
+      "group's count. If the two train separate models, set separate_model",
       location_of(small.last_step_.site), small_count, small.group_.size(),
       location_of(large.last_step_.site), large_count, large.group_.size(),
       location_of(*exchange)));

@@ -25,10 +25,16 @@ Tensor Replicas::queue_gradients(const Backward& backward, CallSite site) {
 Tensor Replicas::step(const Backward& backward, bool queued, CallSite site) {
   std::vector<StepPass> passes(rounds());
   for (int round = 0; round < rounds(); ++round) passes[round].round = round;
+  const std::vector<int>& micro_batches = sync_->assignment().micro_batches;
   const auto run_pass = [&](const StepPass& pass) {
-    return Tensor::full({}, backward(sync_->assignment().micro_batches[pass.round]));
+    if (pass.round >= std::ssize(micro_batches)) return Tensor();
+    return Tensor::full({}, backward(micro_batches[pass.round]));
   };
   return sync_->run({passes, queued}, run_pass, std::move(site));
+}
+
+void Replicas::add_experts(Replicas& experts, CallSite site) {
+  sync_->add_experts(experts.sync_, std::move(site));
 }
 
 void Replicas::unused(std::string_view name) { sync_->unused(name); }

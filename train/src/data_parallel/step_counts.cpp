@@ -41,6 +41,12 @@ void StepCounts::add(const Tensor& samples, const std::vector<bool>& unused, boo
   }
 }
 
+void StepCounts::invalidate_if(const Tensor& invalid, const CallSite& site) const {
+  if (invalid.numel() == 0) return;
+  add(Tensor::zeros({}, DType::Int64), std::vector<bool>(all_.numel() - 1, true), false,
+      invalid.to(device(), site), site);
+}
+
 void StepCounts::finish(const Tensor& total, const CallSite& site) const {
   const bool is_unknown = !detail::has_values(total.device()) && total.device() != device();
   samples().copy_from(is_unknown ? scalar_on(device(), total, kAssumedSamples, site) : total, site);

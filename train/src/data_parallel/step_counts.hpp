@@ -23,6 +23,8 @@ class StepCounts {
   /// device. Unless that is 0, the samples become negative, and so does their sum over the members.
   void add(const Tensor& samples, const std::vector<bool>& unused, bool counts_empty,
            const Tensor& invalid, const CallSite& site) const;
+  /// Does only the latter, for the flag of another object.
+  void invalidate_if(const Tensor& invalid, const CallSite& site) const;
   /// Replaces the count of samples, which may come from any device. Unless it is above 0, no
   /// parameter counts as used.
   void finish(const Tensor& total, const CallSite& site) const;

@@ -1,5 +1,5 @@
-// Finds out, without making the host wait, whether a forward pass has written a gradient that it
-// has not declared. Only DataParallel uses it, in queued steps on NCCL or a virtual GPU.
+// Finds out, without making the host wait, whether a pass has written a gradient that it has not
+// declared. Only ModelGradients uses it, in queued steps on NCCL or a virtual GPU.
 #pragma once
 
 #include <cstdint>

@@ -1,96 +1,134 @@
-// Implements StageRunner. For each micro-batch, a stage sends its output to the next stage and the
-// gradient of its input to the previous one.
+// Implements StageRunner. For each micro-batch, a chunk sends its output to the next stage and the
+// gradient of its input to the previous one. The first stage follows the last.
 
 #include "pipeline/stage_runner.hpp"
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
 #include "data_parallel/step_counts.hpp"
 #include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/tensor_support.hpp"
 #include "util/capture.hpp"
 #include "util/queued_launches.hpp"
 
 namespace rankwise::train {
 
 StageRunner::StageRunner(const ProcessGroup& group, const detail::HelperCall& call,
-                         const Stage& stage, BufferPool& pool, StagePlan plan)
-    : group_(group),
-      call_(call),
-      stage_(stage),
-      pool_(pool),
-      plan_(std::move(plan)),
-      device_(stage.device.value_or(group.device())) {
-  require(bool{stage.forward}, "forward");
-  require(!with_backward() || stage.backward, "backward");
-  require(!with_backward() || !is_last() || stage.loss, "loss");
-  require(is_first() || stage.input_shape, "input_shape");
-  require(is_last() || stage.output_shape, "output_shape");
-  if (device_ != group.device() && is_capturing(group.device()))
-    call.refuse(fmt::format("a CUDA graph cannot hold a stage on {}", to_string(device_)));
+                         BufferPool& pool, StagePlan plan)
+    : group_(group), call_(call), pool_(pool), plan_(std::move(plan)) {
+  if (std::ssize(plan_.chunks) != plan_.order.chunks) {
+    call.refuse(fmt::format("it needs a Stage for each of the schedule's {} chunks, but got {}",
+                            plan_.order.chunks, plan_.chunks.size()));
+  }
+  for (int chunk = 0; chunk < plan_.order.chunks; ++chunk) {
+    require_functions(chunk);
+    if (device_of(chunk) != group.device() && is_capturing(group.device())) {
+      call.refuse(
+          fmt::format("a CUDA graph cannot hold a stage on {}", to_string(device_of(chunk))));
+    }
+  }
 }
 
-Tensor StageRunner::run(const Action& action) {
-  const int round = action.micro_batch;
-  const auto found = std::ranges::find(plan_.actions.subspan(position_), action);
-  position_ = found - plan_.actions.begin() + 1;
-  if (action.pass == Action::Pass::Forward) {
-    forward();
-  } else {
-    // This looks at the whole schedule, with its idle passes. The pipelines of all replicas then
-    // make their transfers at the same places among the replicas' collectives.
-    const bool again =
-        position_ < plan_.actions.size() && plan_.actions[position_].pass == action.pass;
-    receive_gradients(round + (again ? 2 : 1));
-    backward();
+Tensor StageRunner::run_next() {
+  for (const Action& later : plan_.order.receives[position_]) {
+    if (!is_idle(later)) post_receive(later);
   }
+  const Action& action = plan_.order.actions[position_++];
+  if (is_idle(action)) return {};
+  const int round = action.micro_batch;
+  is_forward(action) ? forward(action.chunk, round) : backward(action.chunk, round);
   return plan_.samples.slice(round, round + 1).reshape({});
 }
 
-void StageRunner::forward() {
-  receive_inputs(forwarded_ + (is_first() ? 1 : 2));
-  BatchState& state = state_of(forwarded_++);
-  MicroBatch& batch = state.batch;
-  if (stage_.output_shape) {
-    batch.output = zeros(state, stage_.output_shape(batch.index));
-    if (with_backward() || is_last()) batch.output_gradient = zeros(state, batch.output.shape());
+void StageRunner::post_receive(const Action& action) {
+  BatchState& state = state_of(action.chunk, action.micro_batch);
+  if (is_forward(action)) {
+    state.input_recv = receive(group_, state.batch.input.named("activations"), previous());
+    return;
   }
-  state.input_recv.wait(Stream::current(device_), call_.site);
-  stage_.forward(batch);
-  if (is_last() && stage_.loss) {
-    const std::int64_t samples = stage_.loss(batch);
+  state.gradient_recv = receive(group_, state.batch.output_gradient.named("gradient"), next());
+  if (has_samples(action.chunk))
+    state.samples_recv = receive(samples_group(), state.samples, next());
+}
+
+void StageRunner::forward(int chunk, int round) {
+  const Stage& stage = plan_.chunks[chunk];
+  BatchState& state = state_of(chunk, round);
+  MicroBatch& batch = state.batch;
+  if (stage.output_shape) {
+    batch.output = zeros(state, stage.output_shape(batch.index));
+    if (plan_.order.has_backward || is_last(chunk))
+      batch.output_gradient = zeros(state, batch.output.shape());
+  }
+  state.input_recv.wait(Stream::current(device_of(chunk)), call_.site);
+  stage.forward(batch);
+  if (!is_last(chunk) && group_.size() == 1) {
+    copy_to_next_chunk(state, round);
+  } else if (!is_last(chunk)) {
+    state.output_send = send(group_, batch.output.named("activations"), next());
+  } else if (stage.loss) {
+    const std::int64_t samples = stage.loss(batch);
     if (samples < 0) call_.refuse(fmt::format("a micro-batch cannot have {} samples", samples));
     write_samples(samples, state.samples, call_.site);
   }
-  if (!is_last()) state.output_send = send(group_, batch.output.named("activations"), next());
-  if (!with_backward()) retire();
+  if (!plan_.order.has_backward) retire(chunk, round);
 }
 
-void StageRunner::backward() {
-  if (!is_first()) receive_inputs(forwarded_ + 1);
-  BatchState& state = in_flight_.front();
+void StageRunner::backward(int chunk, int round) {
+  BatchState& state = state_of(chunk, round);
   MicroBatch& batch = state.batch;
-  state.output_send.wait(Stream::current(device_), call_.site);
-  state.gradient_recv.wait(Stream::current(device_), call_.site);
+  state.output_send.wait(Stream::current(device_of(chunk)), call_.site);
+  state.gradient_recv.wait(Stream::current(device_of(chunk)), call_.site);
   state.samples_recv.wait(Stream::current(state.samples.device()), call_.site);
 
-  if (!is_first()) batch.input_gradient = zeros(state, batch.input.shape());
-  stage_.backward(batch);
-  if (!is_first()) {
-    receive_inputs(batch_count());
+  if (!is_first(chunk)) batch.input_gradient = zeros(state, batch.input.shape());
+  plan_.chunks[chunk].backward(batch);
+  if (!is_first(chunk) && group_.size() == 1) {
+    state_of(chunk - 1, round).batch.output_gradient.copy_from(batch.input_gradient, call_.site);
+  } else if (!is_first(chunk)) {
     state.gradient_send = send(group_, batch.input_gradient.named("gradient"), previous());
-    state.samples_send = send(samples_group(), state.samples, previous());
+    if (has_samples(chunk) && group_.rank() > 0)
+      state.samples_send = send(samples_group(), state.samples, previous());
   }
-  retire();
+  retire(chunk, round);
 }
 
-void StageRunner::require(bool holds, std::string_view member) const {
-  if (!holds) call_.refuse(fmt::format("stage {} has no `{}`", group_.rank(), member));
+std::string StageRunner::name_of(int chunk) const {
+  if (plan_.order.chunks == 1) return fmt::format("stage {}", group_.rank());
+  return fmt::format("chunk {} of stage {}", chunk, group_.rank());
+}
+
+void StageRunner::require_functions(int chunk) const {
+  const auto require = [&](bool holds, std::string_view member) {
+    if (!holds) call_.refuse(fmt::format("{} has no `{}`", name_of(chunk), member));
+  };
+  const Stage& stage = plan_.chunks[chunk];
+  require(bool{stage.forward}, "forward");
+  require(!plan_.order.has_backward || stage.backward, "backward");
+  require(!plan_.order.has_backward || !is_last(chunk) || stage.loss, "loss");
+  require(is_first(chunk) || stage.input_shape, "input_shape");
+  require(is_last(chunk) || stage.output_shape, "output_shape");
+}
+
+StageRunner::BatchState& StageRunner::state_of(int chunk, int round) {
+  const auto [entry, is_new] = in_flight_.try_emplace({chunk, round});
+  BatchState& state = entry->second;
+  if (!is_new) return state;
+  state.chunk = chunk;
+  state.batch.index = plan_.micro_batches[round];
+  // The shapes differ so that a queued stage and one that is not get a MismatchError.
+  state.samples = plan_.samples.slice(round, round + 1)
+                      .reshape(plan_.queued ? Shape{} : Shape{1})
+                      .named(plan_.queued ? "queued samples" : "samples");
+  if (const auto& input_shape = plan_.chunks[chunk].input_shape)
+    state.batch.input = zeros(state, input_shape(state.batch.index));
+  return state;
 }
 
 Tensor StageRunner::zeros(BatchState& state, const Shape& shape) {
-  return state.allocations.emplace_back(pool_.zeros(shape, stage_.dtype, device_, call_.site))
+  const DType dtype = plan_.chunks[state.chunk].dtype;
+  return state.allocations
+      .emplace_back(pool_.zeros(shape, dtype, device_of(state.chunk), call_.site))
       .tensor;
 }
 
@@ -102,42 +140,27 @@ CommHandle StageRunner::receive(const ProcessGroup& group, const Tensor& tensor,
   return launch_if_queued(group, group.irecv(tensor, from, call_.site), call_.site);
 }
 
-void StageRunner::receive_inputs(int count) {
-  if (!is_first() && with_backward())
-    count = std::min(count, plan_.inputs_before_gradient[retired_count_]);
-  for (; inputs_posted_ < std::min(count, batch_count()); ++inputs_posted_) {
-    BatchState& state = in_flight_.emplace_back();
-    MicroBatch& batch = state.batch;
-    batch.index = plan_.micro_batches[inputs_posted_];
-    // The shapes differ so that a queued stage and one that is not get a MismatchError.
-    state.samples = plan_.samples.slice(inputs_posted_, inputs_posted_ + 1)
-                        .reshape(plan_.queued ? Shape{} : Shape{1})
-                        .named(plan_.queued ? "queued samples" : "samples");
-    if (stage_.input_shape) batch.input = zeros(state, stage_.input_shape(batch.index));
-    if (!is_first())
-      state.input_recv = receive(group_, batch.input.named("activations"), previous());
+void StageRunner::copy_to_next_chunk(const BatchState& state, int round) {
+  const Tensor& output = state.batch.output;
+  const Tensor& input = state_of(state.chunk + 1, round).batch.input;
+  if (input.shape() != output.shape() || input.dtype() != output.dtype()) {
+    call_.refuse(fmt::format("the output of chunk {} is {}, but the input of chunk {} is {}",
+                             state.chunk, detail::tensor_text(output), state.chunk + 1,
+                             detail::tensor_text(input)));
   }
+  input.copy_from(output, call_.site);
 }
 
-void StageRunner::receive_gradients(int count) {
-  for (; !is_last() && gradients_posted_ < std::min(count, batch_count()); ++gradients_posted_) {
-    BatchState& state = state_of(gradients_posted_);
-    state.gradient_recv = receive(group_, state.batch.output_gradient.named("gradient"), next());
-    state.samples_recv = receive(samples_group(), state.samples, next());
-  }
-}
-
-void StageRunner::retire() {
+void StageRunner::retire(int chunk, int round) {
   wait_for_retired();
-  retired_ = std::move(in_flight_.front());
-  in_flight_.pop_front();
-  ++retired_count_;
+  retired_ = std::move(in_flight_.extract({chunk, round}).mapped());
 }
 
 void StageRunner::wait_for_retired() {
   if (!retired_) return;
-  retired_->output_send.wait(Stream::current(device_), call_.site);
-  retired_->gradient_send.wait(Stream::current(device_), call_.site);
+  const Stream stream = Stream::current(device_of(retired_->chunk));
+  retired_->output_send.wait(stream, call_.site);
+  retired_->gradient_send.wait(stream, call_.site);
   retired_->samples_send.wait(Stream::current(retired_->samples.device()), call_.site);
   for (const BufferPool::Allocation& allocation : retired_->allocations)
     detail::check_local_write(allocation.tensor, call_.name, call_.site);

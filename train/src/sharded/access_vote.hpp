@@ -3,6 +3,9 @@
 // collective as the members that use the unit. It cannot know by itself where they use it. So from
 // the model's first collective in a pass, the members of that collective vote before each unit and
 // each further collective. A vote is one small allreduce on the host, so queued steps do without.
+//
+// After add_experts(), the experts' units lie among the calls of the dense part as well. All
+// members of the experts' group then vote throughout each pass, also before those calls.
 #pragma once
 
 #include <algorithm>
@@ -55,28 +58,40 @@ class AccessVote {
   /// wants one, or if the voting has ended. A member that is within a unit's callback cannot skip
   /// to another unit, so the voting ends if another member asks for that.
   std::optional<std::size_t> before_access(std::size_t access, const CallSite& site) {
-    return vote({access, true, true}, site);
+    return access_in(vote({access, true, true}, site));
   }
   std::optional<std::size_t> before_collective(bool can_skip, const CallSite& site) {
-    return vote({kNone, can_skip, true}, site);
+    return access_in(vote({kCollective, can_skip, true}, site));
+  }
+  /// Does the same before calls of the dense part. An idle member makes those, but none of the
+  /// model's collectives, so it first lets the others make theirs.
+  std::optional<std::size_t> before_dense_calls(bool can_skip, const CallSite& site) {
+    std::uint64_t earliest = kCollective;
+    while (earliest == kCollective) earliest = vote({kNone, can_skip, true}, site);
+    return access_in(earliest);
   }
 
   /// Ends the voting, if there is one. The other members learn that in their next vote.
   void stop(const CallSite& site) { vote({kNone, true, false}, site); }
-  /// Forgets the voting of a step that has failed.
+  /// Ends the voting without a call, where all members do so or the step has failed.
   void abandon() noexcept { group_.reset(); }
 
  private:
   static constexpr std::uint64_t kNone = std::numeric_limits<std::uint64_t>::max();
+  static constexpr std::uint64_t kCollective = kNone - 1;
 
-  /// A ballot holds the access that the member wants, whether it can skip, and whether it goes on
-  /// voting. The result is the minimum of each.
-  std::optional<std::size_t> vote(std::array<std::uint64_t, 3> ballot, const CallSite& site) {
-    if (!group_) return std::nullopt;
+  static std::optional<std::size_t> access_in(std::uint64_t wanted) {
+    return wanted < kCollective ? std::optional<std::size_t>(wanted) : std::nullopt;
+  }
+
+  /// A ballot holds what the member wants, whether it can skip, and whether it goes on voting. The
+  /// result is the minimum of each. Returns what is wanted first, or kNone if the voting has ended.
+  std::uint64_t vote(std::array<std::uint64_t, 3> ballot, const CallSite& site) {
+    if (!group_) return kNone;
     group_->allreduce(Tensor::wrap(std::span(ballot)).named("next unit"), ReduceOp::Min, site);
     const auto [earliest, can_skip, goes_on] = ballot;
-    if (goes_on == 0 || (earliest != kNone && can_skip == 0)) group_.reset();
-    return group_ && earliest != kNone ? std::optional<std::size_t>(earliest) : std::nullopt;
+    if (goes_on == 0 || (access_in(earliest) && can_skip == 0)) group_.reset();
+    return group_ ? earliest : kNone;
   }
 
   std::optional<ProcessGroup> group_;

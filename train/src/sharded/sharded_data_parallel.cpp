@@ -7,6 +7,7 @@
 
 #include <fmt/format.h>
 
+#include <deque>
 #include <set>
 
 #include "data_parallel/gradient_sync.hpp"
@@ -50,7 +51,7 @@ class ShardSync : public detail::GradientSync {
         parameters_.push_back(std::move(local));
       }
     }
-    if (resources_.replicate_group) watch_replicas(*resources_.replicate_group);
+    publish_parameters(resources_.replicate_group);
   }
 
   void initialize(const ShardedDataParallel::Initialize& fill, const CallSite& site) {
@@ -71,8 +72,13 @@ class ShardSync : public detail::GradientSync {
     if (backward && !in_step()) call.refuse("call it from within compute_gradients");
     UnitState& state = units_[unit];
     if (!in_step()) return use_outside_step(state, use, call);
-    const ScopedValue in_model(in_model_, false);
-    if (state.unit.declaration().resident) {
+    const ScopedValue in_model(*in_model_, false);
+    const bool resident = state.unit.declaration().resident;
+    if (!state.chunks.has(pass().chunk) && (backward || !resident)) {
+      call.refuse(fmt::format("chunk {} lists no parameter of {}; add them to its `parameters`",
+                              pass().chunk, name_of(unit)));
+    }
+    if (resident) {
       state.unit.wait_for_values(call.site);
       return lend(state, backward, use, call.site);
     }
@@ -89,15 +95,8 @@ class ShardSync : public detail::GradientSync {
     close_unless_deferred();
   }
 
-  State state() const override {
-    State result = GradientSync::state();
-    for (const UnitState& state : units_) state.unit.limit_masters(result);
-    return result;
-  }
-
   std::size_t bytes() const {
-    std::size_t total = resources_.weights.bytes() + resources_.gradients.bytes() +
-                        resources_.wide_gradients.bytes();
+    std::size_t total = resources_.bytes();
     for (const UnitState& state : units_) total += state.unit.bytes();
     return total;
   }
@@ -111,6 +110,8 @@ class ShardSync : public detail::GradientSync {
     int pending_accesses = 0;
     // The rounds, not yet reduced, in which the model has called backward() on the unit.
     std::set<int> used_rounds;
+    // The chunks that use the unit in the current step.
+    ChunkSet chunks{1, true};
   };
 
   /// One planned use of a unit that is not resident, in a forward or a backward pass.
@@ -124,36 +125,53 @@ class ShardSync : public detail::GradientSync {
   void begin_step(const StepPlan& plan) override {
     for (const UnitState& state : units_) state.unit.check_masters(step_name(), site());
     resources_.launches_at_once = queued();
-    std::vector<std::size_t> non_resident;
-    for (std::size_t u = 0; u < units_.size(); ++u) {
-      units_[u].unit.declaration().resident ? units_[u].unit.gather(site())
-                                            : non_resident.push_back(u);
+    for (UnitState& state : units_) {
+      state.chunks = chunks().join(state.parameter_indices);
+      if (state.unit.declaration().resident) state.unit.gather(site());
     }
-    non_resident_count_ = non_resident.size();
-    for (const StepPass& pass : plan.passes) {
-      for (std::size_t i = 0; pass.forward && i < non_resident_count_; ++i)
-        accesses_.push_back({non_resident[i], false});
-      for (std::size_t i = non_resident_count_; pass.backward && i-- > 0;)
-        accesses_.push_back({non_resident[i], true});
-    }
+    for (const StepPass& pass : plan.passes) plan_accesses(pass);
     // Prefetching starts now, because the later stages of a pipeline wait long for their
     // first pass.
     gather_until(options_.prefetch);
   }
 
-  void begin_pass() override {
-    pass_end_ += non_resident_count_ * ((pass().forward ? 1 : 0) + (pass().backward ? 1 : 0));
-    defers_reductions_ = false;
+  void plan_accesses(const StepPass& pass) {
+    const auto add = [&](std::size_t unit, bool backward) {
+      if (!units_[unit].unit.declaration().resident && units_[unit].chunks.has(pass.chunk))
+        accesses_.push_back({unit, backward});
+    };
+    for (std::size_t u = 0; pass.forward && u < units_.size(); ++u) add(u, false);
+    for (std::size_t u = units_.size(); pass.backward && u-- > 0;) add(u, true);
+    pass_ends_.push_back(accesses_.size());
   }
 
-  void end_pass() override {
+  void begin_pass() override {
+    pass_end_ = pass_ends_.front();
+    pass_ends_.pop_front();
+    pass_has_accesses_ = next_ < pass_end_;
+    // A vote makes the host wait, so in a queued step the members must skip units alike. Idle
+    // members cannot do that.
+    defers_reductions_ = is_experts() && pass_has_accesses_ && group_.size() > 1 &&
+                         (!queued() || has_idle_members());
+    if (defers_reductions_) vote_.start(group_, detail::global_ranks(group_));
+  }
+
+  void catch_up_with_pass() override {
+    if (is_experts()) {
+      before_dense_calls();
+      vote_.abandon();
+    }
     vote_.stop(site());
     skip_until(pass_end_);
     close_access();
+  }
+
+  void end_pass() override {
+    if (!pass().backward) return;
     for (UnitState& state : units_) {
-      if (pass().backward && state.unit.declaration().resident) start_reduction(state);
+      if (state.unit.declaration().resident && state.chunks.has(pass().chunk)) end_backward(state);
     }
-    if (pass().backward && pass().round == assignment().rounds - 1) finish_reduction();
+    if (pass().round == assignment().rounds - 1) finish_reduction();
   }
 
   void end_step() override {
@@ -170,6 +188,7 @@ class ShardSync : public detail::GradientSync {
       state.used_rounds.clear();
     }
     accesses_.clear();
+    pass_ends_.clear();
     next_ = gathered_ = pass_end_ = 0;
     open_ = false;
     reducing_ = nullptr;
@@ -185,18 +204,28 @@ class ShardSync : public detail::GradientSync {
 
   void before_model_collective(const ModelGroup& group, const Operation& call) override {
     if (in_inner_step()) return;
-    // A vote makes the host wait, so in a queued step the members must skip units alike. Idle
-    // members cannot do that.
+    // With two parts, begin_pass() has decided who votes.
+    if (has_two_parts()) return skip_for_others();
     if (queued() && group.busier.empty()) return vote_.stop(site());
     if (!vote_.is_among(group.shared)) vote_.stop(site());
-    while (const std::optional<std::size_t> wanted = vote_.before_collective(!lent_, site()))
-      skip_until(*wanted + 1);
-    if (non_resident_count_ == 0 || vote_.is_among(group.shared)) return;
+    skip_for_others();
+    if (!pass_has_accesses_ || vote_.is_among(group.shared)) return;
     vote_.start(group_, group.shared);
     // A member that has skipped a unit must not start its reduction before a collective that the
     // others make within the unit's callback.
     defers_reductions_ = true;
     if (call.kind == CallKind::AllToAll && group.busier.empty()) catch_up();
+  }
+
+  /// Makes the calls of the accesses that other members want before the model's next collective.
+  void skip_for_others() {
+    while (const std::optional<std::size_t> wanted = vote_.before_collective(!lent_, site()))
+      skip_until(*wanted + 1);
+  }
+
+  void before_dense_calls() override {
+    while (const std::optional<std::size_t> wanted = vote_.before_dense_calls(!lent_, site()))
+      skip_until(*wanted + 1);
   }
 
   /// Makes the calls of the accesses that another member has made before the voting began.
@@ -228,20 +257,20 @@ class ShardSync : public detail::GradientSync {
     if (backward) state.used_rounds.insert(pass().round);
     const Parameters lent =
         state.unit.whole(backward ? std::optional(pass().round) : std::nullopt, at);
-    const ScopedValue in_model(in_model_, true);
+    const ScopedValue in_model(*in_model_, true);
     use(lent);
+  }
+
+  std::string name_of(std::size_t unit) const {
+    return fmt::format("unit {} ({})", unit, detail::quote(units_[unit].unit.declaration().name));
   }
 
   /// Returns the index in `accesses_` of the wanted access. Throws a UsageError unless it is still
   /// to come in the current pass.
   std::size_t find_access(const UnitAccess& wanted, const detail::HelperCall& call) const {
-    const auto name_of = [&](const UnitAccess& access) {
-      return fmt::format("unit {} ({})", access.unit,
-                         detail::quote(units_[access.unit].unit.declaration().name));
-    };
     if (lent_) {
       call.refuse(fmt::format("{} is wanted while {} is lent; join them, or make one resident",
-                              name_of(wanted), name_of(accesses_[next_ - 1])));
+                              name_of(wanted.unit), name_of(accesses_[next_ - 1].unit)));
     }
     for (std::size_t at = next_; at < pass_end_; ++at) {
       if (accesses_[at] == wanted) return at;
@@ -249,7 +278,7 @@ class ShardSync : public detail::GradientSync {
     call.refuse(fmt::format(
         "{} is out of order. A forward pass takes units once and in rising order, and a backward "
         "pass then in falling order; a resident unit may come at any time{}",
-        name_of(wanted),
+        name_of(wanted.unit),
         pass().backward ? ""
                         : ". In a pipeline's forward pass, backward() takes only the unit that "
                           "forward() has just had, or a later one"));
@@ -274,6 +303,7 @@ class ShardSync : public detail::GradientSync {
   /// Closes the access that is open, and waits for the values of the next.
   void open_next_access() {
     close_access();
+    announce_calls();
     gather_until(next_ + 1 + options_.prefetch);
     units_[accesses_[next_++].unit].unit.wait_for_values(site());
     open_ = true;
@@ -290,7 +320,9 @@ class ShardSync : public detail::GradientSync {
     UnitState& state = units_[unit];
     if (--state.pending_accesses == 0 && options_.sharding == Sharding::Weights)
       state.unit.free_values(site());
-    if (backward) start_reduction(state);
+    if (!backward) return;
+    announce_calls();
+    end_backward(state);
   }
 
   /// Starts the allgathers of all accesses before index `end`.
@@ -302,12 +334,14 @@ class ShardSync : public detail::GradientSync {
     }
   }
 
-  /// Finishes the previous unit's reduction and starts this one's, which then overlaps with the
-  /// backward pass of the next unit.
-  void start_reduction(UnitState& state) {
-    if (state.used_rounds.erase(pass().round) == 0) {
+  /// Unless a lower chunk is still to add to the unit's gradients, finishes the previous unit's
+  /// reduction and starts this one's. That then overlaps with the backward pass of the next unit.
+  void end_backward(UnitState& state) {
+    if (!state.used_rounds.contains(pass().round)) {
       for (const std::size_t index : state.parameter_indices) set_unused(index);
     }
+    if (state.chunks.lowest() != pass().chunk) return;
+    state.used_rounds.erase(pass().round);
     finish_reduction();
     for (const Tensor& gradients : state.unit.start_reduction(pass().round, idle(), site()))
       record_reduction(gradients);
@@ -322,13 +356,14 @@ class ShardSync : public detail::GradientSync {
   ShardResources resources_;
   std::vector<UnitState> units_;
 
-  std::size_t non_resident_count_ = 0;
-  std::vector<UnitAccess> accesses_;  // All accesses of the step, in order.
-  std::size_t next_ = 0;              // The index of the next access to run.
-  std::size_t gathered_ = 0;          // The index of the next access to gather for.
-  std::size_t pass_end_ = 0;          // The index after the last access of the current pass.
-  bool open_ = false;                 // Whether the access before `next_` has not been closed.
-  bool lent_ = false;                 // Whether its callback is running.
+  std::vector<UnitAccess> accesses_;   // All accesses of the step, in order.
+  std::size_t next_ = 0;               // The index of the next access to run.
+  std::size_t gathered_ = 0;           // The index of the next access to gather for.
+  std::size_t pass_end_ = 0;           // The index after the last access of the current pass.
+  std::deque<std::size_t> pass_ends_;  // The same for each later pass.
+  bool pass_has_accesses_ = false;
+  bool open_ = false;  // Whether the access before `next_` has not been closed.
+  bool lent_ = false;  // Whether its callback is running.
   AccessVote vote_;
   bool defers_reductions_ = false;   // Whether a backward access stays open until the next access.
   ShardedUnit* reducing_ = nullptr;  // The unit whose reduction is in flight, if any.

@@ -28,7 +28,7 @@ ShardedUnit::ShardedUnit(std::size_t index, Unit unit, ShardResources& resources
                    dtype, resources.device, site)
             .named(label("gradients"));
     shard.gradient = resources.reduces_each_round ? sum : local_shard(sum);
-    shard.accumulator.emplace(sum, dtype, resources.rounds, resources.tree_order, site);
+    shard.accumulator.emplace(sum, resources.rounds, resources.tree_order, site);
   }
   for (std::size_t i = 0; i < unit_.parameters.size(); ++i)
     used_.push_back(std::make_shared<bool>(true));
@@ -78,14 +78,6 @@ Parameters ShardedUnit::local_parameters() const {
 
 void ShardedUnit::check_masters(std::string_view what, const CallSite& site) const {
   for (const FlatShard& shard : shards_) detail::check_local_read(shard.master, what, site);
-}
-
-void ShardedUnit::limit_masters(State& state) const {
-  for (const Parameter& local : local_parameters()) {
-    const DType declared =
-        std::ranges::find(unit_.parameters, local.name, &Declaration::name)->dtype;
-    if (declared != local.value.dtype()) detail::limit_to(state, local.name, declared);
-  }
 }
 
 std::size_t ShardedUnit::bytes() const {
@@ -190,20 +182,21 @@ std::vector<Tensor> ShardedUnit::start_reduction(int round, bool idle, const Cal
     }
     if (idle) for_each_element(MinusZero(), "fill with -0", term.tensor, site);
 
+    Tensor sum = shard.accumulator->sum();
     if (resources_->reduces_each_round) {
-      started.push_back(term.tensor.named(shard.gradient.name()));
+      sum = term.tensor.named(shard.gradient.name());
       step.reduce_input = std::move(term);
     } else {
       shard.accumulator->add(term.tensor, round, site);
       if (round < resources_->rounds - 1) continue;
-      started.push_back(shard.accumulator->sum());
     }
     reducing_round_ = round;
+    step.sent = resources_->to_shards.compress(sum, site);
+    const Tensor& sent = started.emplace_back(step.sent.tensor);
     if (resources_->shard_group.size() == 1) continue;
-    step.reduction =
-        in_flight(resources_->shard_group.ireduce_scatter(
-                      started.back(), local_shard(started.back()), ReduceOp::Sum, site),
-                  site);
+    step.reduction = in_flight(
+        resources_->shard_group.ireduce_scatter(sent, local_shard(sent), ReduceOp::Sum, site),
+        site);
   }
   return started;
 }
@@ -216,19 +209,26 @@ void ShardedUnit::finish_reduction(const CallSite& site) {
     StepState& step = shard.step;
     step.reduction.wait(Stream::current(resources_->device), site);
     step.reduction = {};
-    if (step.reduce_input)
-      shard.accumulator->add(local_shard(step.reduce_input->tensor), *round, site);
+    const Tensor reduced =
+        step.reduce_input ? local_shard(step.reduce_input->tensor) : shard.gradient;
+    resources_->to_shards.decompress(local_shard(step.sent.tensor), reduced, site);
+    if (step.reduce_input) shard.accumulator->add(reduced, *round, site);
     step.reduce_input.reset();
+    step.sent = {};
     if (resources_->replicate_group && round == resources_->rounds - 1) {
+      step.sent = resources_->to_replicas.compress(shard.gradient, site);
       step.reduction = in_flight(
-          resources_->replicate_group->iallreduce(shard.gradient, ReduceOp::Sum, site), site);
+          resources_->replicate_group->iallreduce(step.sent.tensor, ReduceOp::Sum, site), site);
     }
   }
 }
 
 void ShardedUnit::wait_for_sums(const CallSite& site) {
-  for (FlatShard& shard : shards_)
+  for (FlatShard& shard : shards_) {
+    if (shard.flat.frozen) continue;
     shard.step.reduction.wait(Stream::current(resources_->device), site);
+    resources_->to_replicas.decompress(shard.step.sent.tensor, shard.gradient, site);
+  }
 }
 
 void ShardedUnit::append_sums(std::vector<Tensor>& sums) const {

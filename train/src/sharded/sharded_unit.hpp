@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "data_parallel/accumulator.hpp"
+#include "data_parallel/gradient_compression.hpp"
 #include "rankwise/process_group.hpp"
 #include "sharded/flat_parameter.hpp"
 #include "util/buffer_pool.hpp"
@@ -32,6 +33,15 @@ struct ShardResources {
   BufferPool weights;
   BufferPool gradients;
   BufferPool wide_gradients;
+  // These two serve the reduce-scatters in `shard_group`, and the allreduces in `replicate_group`.
+  GradientCompression to_shards;
+  GradientCompression to_replicas;
+
+  /// Returns the size of all pooled buffers.
+  std::size_t bytes() const {
+    return weights.bytes() + gradients.bytes() + wide_gradients.bytes() + to_shards.bytes() +
+           to_replicas.bytes();
+  }
 };
 
 /// Holds one member's shards of a unit. All members must call the functions that communicate in the
@@ -48,8 +58,6 @@ class ShardedUnit {
   Parameters local_parameters() const;
   /// Throws a RaceError if a call in flight writes the master weights.
   void check_masters(std::string_view what, const CallSite& site) const;
-  /// Makes a load into `state` refuse master weights that would overflow in their 16-bit copies.
-  void limit_masters(State& state) const;
   /// Returns the size of the master weights and accumulated gradients, without pooled buffers.
   std::size_t bytes() const;
 
@@ -92,6 +100,8 @@ class ShardedUnit {
     std::map<int, BufferPool::Allocation> gradients;
     /// The gradients in a round's reduce-scatter.
     std::optional<BufferPool::Allocation> reduce_input;
+    /// What `reduction` sends.
+    BufferPool::Allocation sent;
     CommHandle allgather;
     CommHandle reduction;
   };

@@ -29,6 +29,7 @@ nlohmann::json plan_of(const std::vector<Unit>& units, const ShardingOptions& op
                       {"tree_order", options.tree_order},
                       {"context_size", options.context_size},
                       {"separate_model", options.separate_model}};
+  if (options.gradient_dtype) plan["gradient_dtype"] = to_string(*options.gradient_dtype);
   for (const Unit& unit : units) {
     nlohmann::json parameters = nlohmann::json::array();
     for (const Declaration& p : unit.parameters) {
@@ -49,6 +50,7 @@ AssignmentOptions assignment_options_of(const ProcessGroup& group, const Shardin
     throw UsageError(fmt::format("there is no sharding {}", static_cast<int>(options.sharding)));
   if (options.prefetch < 0)
     throw UsageError(fmt::format("prefetch is {}, below 0", options.prefetch));
+  require_gradient_dtype(options.gradient_dtype, options.tree_order);
   const int shard_size = options.shard_size == 0 ? group.size() : options.shard_size;
   return {group.size(),       options.micro_batches,
           options.tree_order, options.context_size,
@@ -79,6 +81,15 @@ ShardResources make_resources(const ProcessGroup& group, const std::vector<Unit>
   const detail::CollectiveMemory memory(resources.shard_group, on_gpu, site);
   resources.weights = BufferPool(memory);
   resources.wide_gradients = BufferPool(memory);
+  resources.to_shards = {options.gradient_dtype, resources.shard_group,
+                         std::int64_t{resources.reduces_each_round ? 1 : rounds} * shard_size,
+                         memory};
+  if (resources.replicate_group) {
+    resources.to_replicas = {options.gradient_dtype,
+                             *resources.replicate_group,
+                             std::int64_t{rounds} * group.size(),
+                             {}};
+  }
   if (!resources.reduces_each_round && shard_size > 1) {
     resources.sums = memory;
   } else if (resources.replicate_group) {

@@ -1,6 +1,7 @@
 // Tests the schedules and Pipeline: the values that pass between stages, the bubble and the overlap
 // on the simulator's clock, memory, and errors.
 
+#include <cctype>
 #include <rankwise/train.hpp>
 
 #include "testing.hpp"
@@ -12,14 +13,16 @@ using train::MicroBatch;
 using train::Pipeline;
 using train::Schedule;
 
-/// Builds a schedule from one text for each stage, such as "F0 F1 B0".
+/// Builds a schedule from one text for each stage, such as "F0 F1 B0". A small letter stands for
+/// chunk 1.
 Schedule schedule_from(const std::vector<std::string>& stages) {
   Schedule schedule;
   for (const std::string& text : stages) {
     std::vector<train::Action>& actions = schedule.emplace_back();
     for (std::size_t i = 0; i < text.size(); i += 3) {
       using enum train::Action::Pass;
-      actions.push_back({text[i] == 'F' ? Forward : Backward, text[i + 1] - '0'});
+      actions.push_back({std::toupper(text[i]) == 'F' ? Forward : Backward, text[i + 1] - '0',
+                         text[i] >= 'a' ? 1 : 0});
     }
   }
   return schedule;
@@ -36,11 +39,11 @@ train::Stage timed_stage(const ProcessGroup& world, std::int64_t elements = 250)
           .backward = [=](const MicroBatch&) { world.elapse(20ms); }};
 }
 
-std::chrono::nanoseconds time_of(const Config& config, const Schedule& schedule) {
+std::chrono::nanoseconds time_of(const Config& config, const Schedule& schedule, int chunks = 1) {
   return std::ranges::max(simulate(config, [&](ProcessGroup& world) {
     Pipeline pipeline(world, schedule);
     const auto start = world.now();
-    pipeline.run(timed_stage(world));
+    pipeline.run(std::vector(chunks, timed_stage(world)));
     return world.now() - start;
   }));
 }
@@ -51,6 +54,11 @@ TEST_CASE("schedules are the textbook's") {
         schedule_from(
             {"F0 F1 F2 B0 F3 B1 B2 B3", "F0 F1 B0 F2 B1 F3 B2 B3", "F0 B0 F1 B1 F2 B2 F3 B3"}));
   CHECK(train::forward_only(2, 2) == schedule_from({"F0 F1", "F0 F1"}));
+  CHECK(train::interleaved_one_f_one_b(2, 4, 2) ==
+        schedule_from({"F0 F1 f0 f1 F2 b0 F3 b1 f2 B0 f3 B1 b2 b3 B2 B3",
+                       "F0 F1 f0 b0 f1 b1 F2 B0 F3 B1 f2 b2 f3 b3 B2 B3"}));
+  CHECK(train::forward_only(2, 3, 2) == schedule_from({"F0 F1 f0 f1 F2 f2", "F0 F1 f0 f1 F2 f2"}));
+  CHECK_FAILS(UsageError, "of 0 chunks", train::interleaved_one_f_one_b(1, 1, 0));
   CHECK_FAILS(UsageError, "0 stages", train::gpipe(0, 1));
   CHECK_FAILS(UsageError, "at most 16777216", train::one_f_one_b(1 << 20, 1 << 20));
 }
@@ -64,6 +72,17 @@ TEST_CASE("the clock shows the bubble (stages - 1) / (micro-batches + stages - 1
           std::chrono::round<std::chrono::microseconds>(time_of(config, make(stages, count)));
       CHECK((total - count * 30ms) * (count + stages - 1) == total * (stages - 1));
     }
+  }
+}
+
+TEST_CASE("interleaved, the bubble is (stages - 1) / (chunks * micro-batches + stages - 1)") {
+  for (const auto& [stages, count, chunks] :
+       {std::tuple(1, 3, 2), {2, 2, 2}, {2, 6, 3}, {4, 4, 4}, {4, 8, 2}, {5, 15, 3}}) {
+    Config config = world_of("sim", stages);
+    config.sim.cluster = {.nic = {.bandwidth = 1e15}};
+    const auto total = std::chrono::round<std::chrono::microseconds>(
+        time_of(config, train::interleaved_one_f_one_b(stages, count, chunks), chunks));
+    CHECK((total - chunks * count * 30ms) * (chunks * count + stages - 1) == total * (stages - 1));
   }
 }
 
@@ -130,11 +149,21 @@ TEST_CASE("a schedule that cannot run is refused before it hangs") {
     CHECK_FAILS(UsageError, "stage 1 makes 2 forward and 0 backward", with({"F0", "F0 F1"}));
     CHECK_FAILS(UsageError, "stages 0 and 1 would wait for each other",
                 with({"F0 B0 F1 B1", "F0 F1 B0 B1"}));
+    CHECK_FAILS(UsageError, "stage 1 makes 0 forward and 0 backward passes in chunk 1",
+                with({"F0 f0", "F0"}));
+    CHECK_FAILS(UsageError,
+                "stages 0 and 1 would wait for each other, before the forward pass of micro-batch "
+                "1 in chunk 1 and the backward pass of micro-batch 0 in chunk 0",
+                with({"F0 F1 f0 f1 b0 b1 B0 B1", "F0 f0 b0 B0 F1 f1 b1 B1"}));
+    CHECK_FAILS(UsageError, "stage 0 would wait for itself",
+                Pipeline(*world.split(world.rank()), schedule_from({"F0 f0 B0 b0"})));
+    CHECK(with({"F0 F1 f0 f1 b0 b1 B0 B1", "F0 f0 F1 f1 b0 B0 b1 B1"})
+              .run(std::vector(2, timed_stage(world))) == 2);
     CHECK_FAILS(MismatchError, "the same schedule",
                 Pipeline(world, world.rank() == 0 ? train::gpipe(2, 3) : train::one_f_one_b(2, 3)));
 
     Pipeline pipeline(world, train::gpipe(2, 3));
-    CHECK_FAILS(UsageError, "has no `forward`", pipeline.run({}));
+    CHECK_FAILS(UsageError, "has no `forward`", pipeline.run(train::Stage()));
     train::DataParallel replicas(*world.split(world.rank()), {}, {.micro_batches = 2});
     CHECK_FAILS(UsageError, "the replicas' rounds() are 2",
                 pipeline.compute_gradients(replicas, timed_stage(world)));

@@ -100,6 +100,29 @@ TEST_CASE("under every schedule, the transfers finish even if each blocks where 
   });
 }
 
+TEST_CASE("so do the transfers of interleaved schedules, also beside idle replicas") {
+  for (const int stages : {2, 3, 4}) {
+    simulate(2 * stages, [&](ProcessGroup& world) {
+      const Mesh mesh(world, {{"dp", 2}, {"pp", stages}});
+      for (const int rounds : {1, 3, 4, 7}) {
+        train::ShardedDataParallel shards(mesh["dp"],
+                                          {{"", {{std::to_string(mesh["pp"].rank()), {32}}}}},
+                                          nullptr, {.micro_batches = 2 * rounds - 1});
+        std::vector chunks(3, empty_stage());
+        for (train::Stage& chunk : chunks) chunk.parameters = {shards.parameters().at(0).name};
+        train::Pipeline pipeline(mesh["pp"], train::interleaved_one_f_one_b(stages, rounds, 3));
+        pipeline.queue_gradients(shards, chunks);
+        const auto list = std::make_shared<CallList>();
+        detail::add_call_observer(world, list);
+        pipeline.queue_gradients(shards, chunks);
+        const bool is_end = mesh["pp"].rank() % (stages - 1) == 0;
+        CHECK(list->repeat_blocking(world, mesh["dp"]) ==
+              (rounds - mesh["dp"].rank()) * (is_end ? 11 : 14));
+      }
+    });
+  }
+}
+
 TEST_CASE("the simulator finds a callback's transfer that a queued pipeline would block") {
   const auto program = [](const char* backend, bool queued) {
     run(world_of(backend, 2), [&](ProcessGroup& world) {

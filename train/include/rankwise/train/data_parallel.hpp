@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <source_location>
 #include <string_view>
 
@@ -31,6 +32,18 @@ struct DataParallelOptions {
   /// Whether this object trains a model of its own. Its steps are then never taken for those of
   /// another object's experts or dense layers, and always divide by their own number of samples.
   bool separate_model = false;
+  /// Whether each trained 16-bit parameter gets float32 master weights. In parameters(), it then
+  /// has those as its `value`, a float32 `gradient`, and the model's weights as `working_value`.
+  /// The masters are copied from the model's weights once, by the constructor.
+  bool master_weights = false;
+  /// Float16 or BFloat16 sends the gradients in that dtype. Each member still adds up its own
+  /// micro-batches in float32. A float16 sum overflows only if the gradient of one micro-batch is
+  /// beyond float16's range. The rounding depends on the group, so `tree_order` refuses it.
+  std::optional<DType> gradient_dtype;
+  /// Every so many steps begin by comparing a hash of the members' trained weights. If they differ,
+  /// all members get a MismatchError that names a parameter and the ranks. The host waits for the
+  /// GPU in those steps, and a CUDA graph holds no such check. 0 means never.
+  int check_every = 0;
 };
 
 /// Averages the gradients of a model of which each member has a whole copy. The model owns its
@@ -52,7 +65,8 @@ class DataParallel : public Replicas {
   ///
   /// The call is optional: without it, all buckets start when the callback returns. Call it only
   /// from the backward callback, and at most once for a parameter in each micro-batch. Anything
-  /// else is a UsageError. On the simulator, a later change of the gradient is a RaceError.
+  /// else is a UsageError. On the simulator, a later change of the gradient is a RaceError. If
+  /// several chunks of a pipeline stage list the parameter, only the call in the lowest one counts.
   void ready(std::string_view name, CallSite site = std::source_location::current());
 };
 

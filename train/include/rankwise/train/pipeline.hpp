@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <source_location>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,7 +18,8 @@
 
 namespace rankwise::detail {
 class BufferPool;
-}
+struct StageOrder;
+}  // namespace rankwise::detail
 
 namespace rankwise::train {
 
@@ -40,6 +42,9 @@ struct MicroBatch {
 
 /// Describes this member's part of the model: the shapes at its boundaries, and the callbacks that
 /// compute it. A run throws a UsageError if a function that it needs is empty.
+///
+/// Under an interleaved schedule, it describes one of the member's chunks. The first and the last
+/// stage then mean the first and the last piece of the whole model.
 struct Stage {
   /// Returns the input's shape for a micro-batch's index. The first stage may leave it empty.
   std::function<Shape(int)> input_shape;
@@ -65,11 +70,18 @@ struct Stage {
   /// GPU, after the first queued step, it makes the optimizers skip their steps until a later step
   /// throws that error. On a GPU without values, compute_gradients() goes by this list too.
   std::vector<std::string> forward_gradients;
+  /// The names of the parameters that this chunk uses, among them the experts'. Only a training
+  /// step with several chunks reads them. Each trained parameter must then be listed by at least
+  /// one chunk, and a write to a gradient that the chunk does not list is a UsageError.
+  std::vector<std::string> parameters;
 };
 
 /// Runs micro-batches through the members of a group, where the member of rank s is stage s. The
 /// transfers between stages overlap with the callbacks. They are never matched with transfers that
 /// the callbacks make themselves.
+///
+/// Each function that takes a Stage also takes a vector, with a Stage for each of this member's
+/// chunks in the schedule. Chunk c of stage s is piece c * stages + s of the model.
 class Pipeline {
   using Here = std::source_location;
 
@@ -85,8 +97,8 @@ class Pipeline {
   /// Replicas::compute_gradients() does, with the stage's `backward` as the callback. Returns the
   /// step's number of samples, which is the same on every stage.
   ///
-  /// The schedule must have replicas.rounds() forward passes and as many backward passes on each
-  /// stage. All stages of one pipeline need the same rank in their replicas' groups.
+  /// The schedule must have replicas.rounds() forward passes and as many backward passes in each
+  /// chunk. All stages of one pipeline need the same rank in their replicas' groups.
   /// MicroBatch::index is the number that the replicas give to the micro-batch.
   ///
   /// Parameters that have the same name on several stages are tied, and the step sums their
@@ -94,30 +106,35 @@ class Pipeline {
   /// values, dtypes or shapes, or in how they are sharded.
   std::int64_t compute_gradients(Replicas& replicas, const Stage& stage,
                                  CallSite site = Here::current());
+  std::int64_t compute_gradients(Replicas& replicas, const std::vector<Stage>& chunks,
+                                 CallSite site = Here::current());
   /// Does the same without making the host wait, as Replicas::queue_gradients() does. Each of the
   /// pipeline's transfers may then block where it is made. So a callback must not wait for a
   /// transfer of its own from a later pass of another stage, or for any from a later stage.
   Tensor queue_gradients(Replicas& replicas, const Stage& stage, CallSite site = Here::current());
+  Tensor queue_gradients(Replicas& replicas, const std::vector<Stage>& chunks,
+                         CallSite site = Here::current());
 
   /// Collective: runs the callbacks in the order of the schedule, and neither zeroes nor reduces
   /// the parameters' gradients. Returns the sum of the numbers that `loss` returned. Without
   /// backward passes only the last stage learns that sum, and the others return 0.
   std::int64_t run(const Stage& stage, CallSite site = Here::current());
+  std::int64_t run(const std::vector<Stage>& chunks, CallSite site = Here::current());
   /// Does the same without making the host wait, under the rule of queue_gradients(). The sum is an
   /// Int64 scalar on the stage's GPU, or else on the host. The next queue_run() overwrites it.
   Tensor queue_run(const Stage& stage, CallSite site = Here::current());
+  Tensor queue_run(const std::vector<Stage>& chunks, CallSite site = Here::current());
 
   /// Returns the peak size in bytes of the buffers behind the MicroBatch tensors. Meta tensors
   /// count too.
   std::size_t bytes() const;
 
  private:
-  Tensor step(Replicas& replicas, const Stage& stage, bool queued, CallSite site);
-  void run_passes(const Stage& stage, bool queued, const Tensor& total, CallSite site);
+  Tensor step(Replicas& replicas, std::span<const Stage> chunks, bool queued, CallSite site);
+  Tensor run_passes(std::span<const Stage> chunks, bool queued, CallSite site);
 
-  ProcessGroup group_;           // It has the members of the constructor's group, but is another.
-  std::vector<Action> actions_;  // This stage's part of the schedule.
-  std::vector<int> inputs_before_gradient_;  // See StagePlan.
+  ProcessGroup group_;  // It has the members of the constructor's group, but is another.
+  std::shared_ptr<const detail::StageOrder> order_;
   std::shared_ptr<detail::BufferPool> pool_;
   std::shared_ptr<detail::BufferPool> counts_pool_;
   Tensor queued_total_;

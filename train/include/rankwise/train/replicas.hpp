@@ -35,8 +35,8 @@ class Replicas {
   /// result in parameters(). Returns that total. If it is 0, the gradients are zero and no
   /// parameter counts as used.
   ///
-  /// For experts, call one object's compute_gradients() from the callback of another. If the group
-  /// of one is a part of the other's, both divide by the larger group's total, and the gradients of
+  /// One object's compute_gradients() may be called from the callback of another. If the group of
+  /// one is a part of the other's, both divide by the larger group's total, and the gradients of
   /// both are final when the outer call returns. The option `separate_model` turns that off.
   ///
   /// An idle member gets no callback, so a collective of the model that needs one is a UsageError.
@@ -54,6 +54,16 @@ class Replicas {
   /// Each of the step's calls may block where it is made. So if members make calls with each other
   /// in `backward`, they must all call ready(), or use a unit, between the same two of those.
   Tensor queue_gradients(const Backward& backward, CallSite site = std::source_location::current());
+
+  /// Makes every later step of this object a step of `experts` too, round for round. Their
+  /// gradients are summed over their own group, and divided by this object's total of samples. The
+  /// callbacks may use both objects, and parameters() and state() include the experts' from now on.
+  /// All members must call it, also those whose `experts` have no parameters.
+  ///
+  /// Throws a UsageError if the two differ in rounds(), if the experts' group has a rank that this
+  /// one lacks, if a name is in both, or if either has been in such a call before. This object
+  /// keeps the experts' state alive, and running a step of `experts` itself becomes a UsageError.
+  void add_experts(Replicas& experts, CallSite site = std::source_location::current());
 
   /// Declares that the current micro-batch does not use parameter `name`. Optimizers skip a
   /// parameter that no micro-batch with samples has used in the step, on any member.

@@ -54,12 +54,13 @@ struct ShardingOptions {
   /// The device of the parameters. The default is the group's.
   std::optional<Device> device;
 
-  // These four have the same meaning as in DataParallelOptions. Of `shard_size` and
+  // These five have the same meaning as in DataParallelOptions. Of `shard_size` and
   // `context_size`, one must divide the other.
   int micro_batches = 0;
   bool tree_order = false;
   int context_size = 1;
   bool separate_model = false;
+  std::optional<DType> gradient_dtype;
 };
 
 /// Data parallelism for a model that does not fit on one member. This class owns the
@@ -83,8 +84,9 @@ class ShardedDataParallel : public Replicas {
 
   /// Collective: allocates the shards, and fills them with the values that `initialize` gives on
   /// the group's rank 0. If `initialize` is empty, the values are zero. `units` must be in the
-  /// order of the forward pass. Throws a UsageError for invalid options or an invalid declaration,
-  /// and a MismatchError if the members' units or options differ.
+  /// order of the forward pass, over all of a pipeline stage's chunks. Throws a UsageError for
+  /// invalid options or an invalid declaration, and a MismatchError if the members' units or
+  /// options differ.
   ShardedDataParallel(const ProcessGroup& group, const std::vector<Unit>& units,
                       const Initialize& initialize, const ShardingOptions& options = {},
                       CallSite site = Here::current());

@@ -1,0 +1,37 @@
+// Implements require_same_weights(). Once the hashes differ, require_same() finds the parameter and
+// words the error.
+
+#include "drift/weight_check.hpp"
+
+#include <array>
+
+#include "parameters/trainable.hpp"
+#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/util/splitmix.hpp"
+#include "rankwise/require_same.hpp"
+
+namespace rankwise::train {
+
+void require_same_weights(const detail::HelperCall& call, const Parameters& parameters) {
+  if (call.group.size() == 1) return;
+  std::vector<Tensor> weights;
+  for (const Parameter& parameter : parameters) {
+    if (is_frozen(parameter)) continue;
+    for (const Tensor& tensor : {parameter.value, parameter.working_value}) {
+      if (tensor.numel() > 0) weights.push_back(tensor.named(parameter.name));
+    }
+  }
+  std::uint64_t hash = 0;
+  for (const Tensor& tensor : weights) {
+    detail::check_local_read(tensor, call.name, call.site);
+    hash = detail::splitmix64(hash + detail::fingerprint(tensor, call.site));
+  }
+  std::array extremes{hash, ~hash};
+  call.group.allreduce(Tensor::wrap(std::span(extremes)).named("hash of the weights"),
+                       ReduceOp::Max, call.site);
+  if (extremes[0] == ~extremes[1]) return;
+  for (const Tensor& tensor : weights) require_same(call.group, tensor, call.site);
+}
+
+}  // namespace rankwise::train
