@@ -6,7 +6,8 @@ rankwise_library(train
     src/checkpoint/safetensors.cpp src/checkpoint/saver.cpp src/checkpoint/state_loader.cpp
     src/checkpoint/writer.cpp
   src/context_parallel/halo.cpp src/context_parallel/ring.cpp
-  src/data_parallel/accumulator.cpp src/data_parallel/buckets.cpp src/data_parallel/chunk_map.cpp
+  src/data_parallel/accumulator.cpp src/data_parallel/added_experts.cpp
+    src/data_parallel/buckets.cpp src/data_parallel/chunk_map.cpp
     src/data_parallel/data_parallel.cpp src/data_parallel/gradient_compression.cpp
     src/data_parallel/gradient_sync.cpp src/data_parallel/micro_batch_assignment.cpp
     src/data_parallel/model_calls.cpp src/data_parallel/model_gradients.cpp
@@ -16,6 +17,7 @@ rankwise_library(train
     src/drift/weight_check.cpp
   src/expert_parallel/expert_parallel.cpp src/expert_parallel/routing_plan.cpp
     src/expert_parallel/row_jobs.cpp
+  src/model_calls/idle_check.cpp src/model_calls/token_exchanges.cpp
   src/optimizers/gradient_factors.cpp src/optimizers/gradient_guard.cpp
     src/optimizers/optimizers.cpp src/optimizers/powers.cpp src/optimizers/replica_check.cpp
     src/optimizers/scaling.cpp src/optimizers/stepper.cpp

@@ -63,6 +63,7 @@ class BucketSync : public detail::GradientSync {
         terms_(static_cast<int>(assignment().micro_batches.size())),
         tree_order_(options.tree_order),
         check_every_(options.check_every),
+        checks_masters_(options.master_weights),
         checks_ready_(detail::is_simulated(group)) {
     require_gradient_dtype(options.gradient_dtype, options.tree_order);
     if (check_every_ < 0) throw UsageError(fmt::format("check_every is {}, below 0", check_every_));
@@ -144,6 +145,9 @@ class BucketSync : public detail::GradientSync {
   }
 
   void begin_step(const StepPlan& plan) override {
+    // A program that loads its model too late does so before the first step.
+    if (checks_masters_) require_rounded_masters(step_call(), parameters_);
+    checks_masters_ = false;
     if (check_every_ > 0 && (steps() + 1) % check_every_ == 0 && !is_capturing(gradient_device_))
       require_same_weights(step_call(), parameters_);
     const bool runs_ahead = queued() && plan.stages && host_runs_ahead(group_, gradient_device_);
@@ -266,6 +270,7 @@ class BucketSync : public detail::GradientSync {
   int terms_;  // The number of this member's micro-batches.
   bool tree_order_;
   int check_every_;
+  bool checks_masters_;
   bool checks_ready_;
   std::vector<Bucket> buckets_;
   // These two are indexed as register_parameter() numbers the trained parameters.

@@ -45,58 +45,6 @@ GradientSync::GradientSync(const ProcessGroup& group, const AssignmentOptions& o
       algorithm_(std::move(algorithm)),
       counts_name_(counts_name(options) + (separate_model ? " of a separate model" : "")) {}
 
-void GradientSync::add_experts(const std::shared_ptr<GradientSync>& experts, CallSite site) {
-  const HelperCall call("add_experts", group_, std::move(site));
-  require_experts_fit(*experts, call);
-  train::Parameters all = parameters_;
-  all.insert(all.end(), experts->parameters_.begin(), experts->parameters_.end());
-  std::ignore = train::trainable(all);  // It refuses memory that the two share.
-  // Where the micro-batches are shared unevenly, the two may leave different members idle.
-  if (experts->assignment_.micro_batches.size() < assignment_.micro_batches.size()) {
-    experts->assignment_.micro_batches = assignment_.micro_batches;
-    experts->after_new_assignment(call.site);
-  }
-  all_parameters_ = std::move(all);
-  experts_ = experts;
-  experts->dense_ = weak_from_this();
-  experts->in_model_ = in_model_;
-  experts->last_step_ = {};
-  tied_.reset();
-}
-
-void GradientSync::require_experts_fit(const GradientSync& experts, const HelperCall& call) const {
-  if (&experts == this) call.refuse("an object cannot be its own experts");
-  if (has_two_parts() || experts.has_two_parts())
-    call.refuse("one of the two has been in add_experts before; put all experts into one object");
-  if (step_ || experts.step_) call.refuse("call it between two steps");
-  if (separate_model_ || experts.separate_model_)
-    call.refuse("the two are parts of one model, so neither may set separate_model");
-  if (!members_.contains(global_ranks(experts.group_)))
-    call.refuse("the experts' group has a rank that the dense group lacks");
-  const train::MicroBatchAssignment& theirs = experts.assignment_;
-  if (theirs.rounds != assignment_.rounds) {
-    call.refuse(fmt::format(
-        "the dense object's rounds() are {}, but the experts' are {}\n"
-        "hint: the experts' micro_batches count those of their own group's members, such as {}",
-        assignment_.rounds, theirs.rounds, assignment_.rounds * experts.options_.contexts()));
-  }
-  for (const train::ModelParameter& parameter : experts.model_) {
-    if (indices_.contains(parameter.name))
-      call.refuse(fmt::format("both objects have a parameter {}", quote(parameter.name)));
-  }
-}
-
-std::vector<GradientSync*> GradientSync::parts() {
-  if (experts_) return {this, experts_.get()};
-  return {this};
-}
-
-bool GradientSync::has_idle_members() const {
-  if (const std::shared_ptr<const GradientSync> dense = dense_.lock())
-    return dense->has_idle_members();
-  return options_.total_micro_batches() != std::int64_t{assignment_.rounds} * options_.contexts();
-}
-
 Tensor GradientSync::run(const train::StepPlan& plan, const Work& work, CallSite site) {
   const HelperCall call(train::step_name(plan.queued), group_, std::move(site));
   if (is_experts())
@@ -123,7 +71,7 @@ Tensor GradientSync::run(const train::StepPlan& plan, const Work& work, CallSite
   for (const StepPass& pass : plan.passes) run_pass(pass, work);
   if (experts_ && plan.queued) counts_->invalidate_if(experts_->invalid_, call.site);
   for (GradientSync* part : all) part->sum_counts();
-  finish_idle_reports();
+  step_->idle_check.finish();
   for (GradientSync* part : all) {
     part->finish_sums();
     if (continues) part->add_unfinished_sums();
@@ -134,7 +82,8 @@ Tensor GradientSync::run(const train::StepPlan& plan, const Work& work, CallSite
 }
 
 void GradientSync::open_step(const train::StepPlan& plan, const CallSite& site) {
-  step_ = {HelperCall(train::step_name(plan.queued), group_, site), plan.queued};
+  const HelperCall call(train::step_name(plan.queued), group_, site);
+  step_ = {call, train::IdleCheck(call, options_, members_), plan.queued};
   if (train::is_capturing(gradient_device_) || train::is_capturing(group_.device()))
     require_capturable();
   for (const train::Parameter& parameter : parameters_)
@@ -195,7 +144,7 @@ void GradientSync::run_pass(const StepPass& pass, const Work& work) {
     part->step_->pass = pass;
     part->unused_.assign(part->model_.size(), false);
   }
-  if (idle()) report_idle();
+  if (idle()) step_->idle_check.report_idle();
   for (GradientSync* part : all) part->begin_pass();
   Tensor samples;
   {
@@ -302,15 +251,17 @@ void GradientSync::unused(std::string_view name) { set_unused(index_in_backward(
 
 State GradientSync::state() const {
   State state = State().add(all_parameters_).add("replicas/steps", steps_);
-  for (const GradientSync* part : {this, static_cast<const GradientSync*>(experts_.get())}) {
-    if (part == nullptr) continue;
-    for (const train::Parameter& parameter : part->parameters_) {
-      if (train::is_frozen(parameter)) continue;
-      const DType declared = part->model_[part->indices_.at(parameter.name)].dtype;
-      if (declared != parameter.value.dtype()) limit_to(state, parameter.name, declared);
-    }
-  }
+  limit_masters(state);
+  if (experts_) experts_->limit_masters(state);
   return state;
+}
+
+void GradientSync::limit_masters(State& state) const {
+  for (const train::Parameter& parameter : parameters_) {
+    if (train::is_frozen(parameter)) continue;
+    const DType declared = model_[indices_.at(parameter.name)].dtype;
+    if (declared != parameter.value.dtype()) limit_to(state, parameter.name, declared);
+  }
 }
 
 std::size_t GradientSync::register_parameter(train::ModelParameter parameter) {

@@ -15,34 +15,19 @@
 #include <vector>
 
 #include "data_parallel/chunk_map.hpp"
-#include "data_parallel/member_set.hpp"
 #include "data_parallel/micro_batch_assignment.hpp"
 #include "data_parallel/step_counts.hpp"
 #include "data_parallel/step_plan.hpp"
 #include "drift/watches.hpp"
+#include "model_calls/idle_check.hpp"
+#include "model_calls/member_set.hpp"
+#include "model_calls/token_exchanges.hpp"
 #include "parameters/gradient_status.hpp"
 #include "parameters/tied_weights.hpp"
 #include "rankwise/detail/group/call_observer.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
 #include "rankwise/train/state.hpp"
 #include "util/buffer_pool.hpp"
-
-namespace rankwise::train {
-
-/// A group on which the model makes collectives during a step.
-struct ModelGroup {
-  /// The world ranks, in rising order, that are members of both this group and the step's.
-  std::vector<int> shared;
-  /// One of them that has the fewest micro-batches, and their number.
-  int least_busy = 0;
-  int fewest_micro_batches = 0;
-  /// Those that have more.
-  std::vector<int> busier;
-  /// On `least_busy`, whether it has told them that it is idle.
-  bool reported_idle = false;
-};
-
-}  // namespace rankwise::train
 
 namespace rankwise::detail {
 
@@ -53,8 +38,8 @@ namespace rankwise::detail {
 /// After add_experts(), a step has two parts: this dense object and the experts'. The dense one
 /// runs the step, takes both parts through each phase, and gives both its count of samples.
 ///
-/// model_calls.cpp has the functions that watch the model's own calls, and nested_steps.cpp those
-/// that relate the steps of several objects on one rank.
+/// added_experts.cpp has the functions that join the two, model_calls.cpp those that watch the
+/// model's own calls, and nested_steps.cpp those that relate the separate steps of several objects.
 class GradientSync : public CallObserver, public std::enable_shared_from_this<GradientSync> {
  public:
   /// Is called for each pass in turn, and runs the user's code unless the round is idle. After a
@@ -168,6 +153,7 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
  private:
   struct Step {
     HelperCall call;
+    train::IdleCheck idle_check;
     bool queued = false;
     train::StepPass pass;
     train::ChunkMap chunks;
@@ -175,8 +161,6 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
     std::map<int, std::vector<bool>> unused;
     std::optional<std::chrono::nanoseconds> start;  ///< When the first reduction started.
     std::int64_t bytes = 0;                         ///< The size of all reductions so far.
-    std::map<std::uint64_t, train::ModelGroup> model_groups;  ///< By the group's id.
-    std::vector<CommHandle> idle_reports;
     /// The uses in this object's earlier steps within the same outer step.
     BufferPool::Allocation saved_uses;
 
@@ -190,34 +174,18 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
     std::map<const GradientSync*, BufferPool::Allocation> larger_counts;
   };
 
-  using Members = std::shared_ptr<const std::vector<int>>;
-
-  /// A collective by which the rank may have exchanged tokens with experts.
-  struct Exchange {
-    Members members;
-    CallSite site;
-    /// Whether dense layers make such calls too, so that it counts only in the experts' callback.
-    bool is_common;
-  };
-
-  struct Exchanges {
-    std::vector<Exchange> collectives;
-    std::map<int, CallSite> peers;  ///< The transfers that the callbacks have made, by world rank.
-  };
-
   /// What require_same_count() needs to know of the last step.
   struct LastStep {
     /// It is empty if the step took its count from another, or gave it to another.
     std::optional<Tensor> samples;
     CallSite site;
-    Exchanges exchanges;
+    train::TokenExchanges exchanges;
     /// The objects with one of whose steps this one has been compared.
     std::set<const GradientSync*> compared;
   };
 
-  /// Returns this object, and then the experts' if there are any.
-  std::vector<GradientSync*> parts();
-  void require_experts_fit(const GradientSync& experts, const HelperCall& call) const;
+  /// Makes a load into `state` refuse master weights that would overflow in their 16-bit copies.
+  void limit_masters(train::State& state) const;
   void require_known_names(std::span<const train::ChunkNames> chunks) const;
   /// At the first step in a pipeline, compares the stages' micro-batches and finds tied weights.
   void join_stages(const std::optional<ProcessGroup>& stages);
@@ -239,15 +207,14 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
   void report_step();
   void close_step() noexcept;
 
+  // added_experts.cpp
+  /// Returns this object, and then the experts' if there are any.
+  std::vector<GradientSync*> parts();
+  void require_experts_fit(const GradientSync& experts, const HelperCall& call) const;
+
   // model_calls.cpp
-  train::ModelGroup& model_group(const Group& group);
-  /// Refuses a collective that needs a member which has run out of micro-batches.
-  void require_no_idle_member(const train::ModelGroup& group, const Operation& call);
-  void report_idle();
-  void finish_idle_reports();
-  /// On the group's least busy member, tells the busier ones whether it makes the next collective.
-  void send_idle_report(const train::ModelGroup& group, bool idle);
-  bool receive_idle_report(const train::ModelGroup& group) const;
+  /// Returns whether a call that is made now comes from an object of data parallelism on this rank.
+  bool is_library_call() const;
 
   // nested_steps.cpp
   static std::vector<std::shared_ptr<GradientSync>> all_on_rank(const ProcessGroup& any);
@@ -268,10 +235,6 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
   void give_count_to(GradientSync& outer) const;
   /// Sets this step's samples to the largest count that it was given.
   void take_larger_count();
-  void note_exchange(const Operation& call);
-  /// Returns the line of a call in the last steps that may have brought this object's experts the
-  /// tokens of other members of `dense`.
-  std::optional<CallSite> exchange_with(const GradientSync& dense) const;
   void require_same_count(GradientSync& other);
 
   train::AssignmentOptions options_;
@@ -299,7 +262,7 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
   bool has_queued_ = false;
 
   std::vector<Tensor> saved_sums_;
-  Exchanges exchanges_;  // Since the last step.
+  train::TokenExchanges exchanges_;  // Since the last step.
   LastStep last_step_;
   bool has_stepped_ = false;
 };

@@ -19,24 +19,6 @@
 #include "util/scope_exit.hpp"
 
 namespace rankwise::detail {
-namespace {
-
-bool is_plain_reduction(const Operation& call) {
-  return call.kind == CallKind::AllReduce || call.kind == CallKind::Reduce;
-}
-
-/// Returns whether a collective hands on a member's floats, and more of them than a metric has.
-bool hands_on_activations(const Operation& call) {
-  return !is_plain_reduction(call) && is_float(call.tensor().dtype()) && call.tensor().numel() > 1;
-}
-
-/// Returns whether a collective has room for tokens at all.
-bool has_room_for_tokens(const Operation& call) {
-  const std::int64_t elements = std::max(call.in.numel(), call.out.numel());
-  return is_plain_reduction(call) ? elements >= call.group->size() : elements > 1;
-}
-
-}  // namespace
 
 std::vector<std::shared_ptr<GradientSync>> GradientSync::all_on_rank(const ProcessGroup& any) {
   std::vector<std::shared_ptr<GradientSync>> all;
@@ -143,46 +125,6 @@ void GradientSync::take_larger_count() {
   fold(counts, counts_->samples(), ReduceOp::Max, site());
 }
 
-void GradientSync::note_exchange(const Operation& call) {
-  if (call.is_transfer()) {
-    if (*in_model_) exchanges_.peers.try_emplace(call.group->global_rank(call.peer), call.site);
-    return;
-  }
-  // An allgather between later steps is taken for logging. Tokens would have come before the first.
-  const bool watched = *in_model_ || (!has_stepped_ && call.kind == CallKind::AllGather);
-  const bool is_common =
-      call.kind != CallKind::AllToAll && !(watched && hands_on_activations(call));
-  if (is_common && !(*in_model_ && has_room_for_tokens(call))) return;
-
-  const Members& members = call.group->members;
-  const auto is_known = [&](const Exchange& known) {
-    return known.is_common == is_common && (known.members == members || *known.members == *members);
-  };
-  const auto makes_the_call = [](const std::shared_ptr<GradientSync>& sync) {
-    return (sync->step_ && !*sync->in_model_) || sync->gathers_outside_step_;
-  };
-  if (std::ranges::none_of(exchanges_.collectives, is_known) &&
-      std::ranges::none_of(all_on_rank(group_), makes_the_call)) {
-    exchanges_.collectives.push_back({members, call.site, is_common});
-  }
-}
-
-std::optional<CallSite> GradientSync::exchange_with(const GradientSync& dense) const {
-  const auto leaves_group = [&](std::span<const int> ranks) {
-    return dense.members_.contains(ranks) && !members_.contains(ranks);
-  };
-  for (const GradientSync* sync : {this, &dense}) {
-    for (const Exchange& exchange : sync->last_step_.exchanges.collectives) {
-      if ((sync == this || !exchange.is_common) && leaves_group(*exchange.members))
-        return exchange.site;
-    }
-    for (const auto& [peer, at] : sync->last_step_.exchanges.peers) {
-      if (leaves_group(std::array{peer})) return at;
-    }
-  }
-  return std::nullopt;
-}
-
 // Two steps that run one after the other may belong to two models, so their counts cannot simply be
 // made equal. A call that could carry tokens out of the smaller group, but not out of the larger,
 // is the sign of experts. Each step is compared with one step of the other object.
@@ -192,7 +134,9 @@ void GradientSync::require_same_count(GradientSync& other) {
   const GradientSync& small = group_.size() < other.group_.size() ? *this : other;
   const GradientSync& large = &small == this ? other : *this;
   if (!small.may_serve(large)) return;
-  const std::optional<CallSite> exchange = small.exchange_with(large);
+  std::optional<CallSite> exchange =
+      small.last_step_.exchanges.find(small.members_, large.members_, true);
+  if (!exchange) exchange = large.last_step_.exchanges.find(small.members_, large.members_, false);
   if (!exchange) return;
   if (train::is_capturing(group_.device())) {
     step_->call.refuse(fmt::format(

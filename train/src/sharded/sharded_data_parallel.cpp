@@ -125,6 +125,7 @@ class ShardSync : public detail::GradientSync {
   void begin_step(const StepPlan& plan) override {
     for (const UnitState& state : units_) state.unit.check_masters(step_name(), site());
     resources_.launches_at_once = queued();
+    resources_.of_experts = is_experts();
     for (UnitState& state : units_) {
       state.chunks = chunks().join(state.parameter_indices);
       if (state.unit.declaration().resident) state.unit.gather(site());

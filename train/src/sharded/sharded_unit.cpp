@@ -22,11 +22,9 @@ ShardedUnit::ShardedUnit(std::size_t index, Unit unit, ShardResources& resources
     FlatShard& shard = shards_.emplace_back(
         FlatShard{flat, Tensor::zeros({flat.shard_numel}, dtype, resources.device, site)});
     if (flat.frozen) continue;
-    const Tensor sum =
-        resources.sums
-            .zeros(resources.reduces_each_round ? Shape{flat.shard_numel} : whole_shape(flat),
-                   dtype, resources.device, site)
-            .named(label("gradients"));
+    const Tensor sum = resources.sums.zeros(
+        resources.reduces_each_round ? Shape{flat.shard_numel} : whole_shape(flat), dtype,
+        resources.device, site);
     shard.gradient = resources.reduces_each_round ? sum : local_shard(sum);
     shard.accumulator.emplace(sum, resources.rounds, resources.tree_order, site);
   }
@@ -35,10 +33,12 @@ ShardedUnit::ShardedUnit(std::size_t index, Unit unit, ShardResources& resources
 }
 
 // Collectives compare the names of their tensors. Units may share a name, so the label includes the
-// unit's index to tell their shards apart.
+// unit's index, and whether it is the experts', to tell their shards apart.
 std::string ShardedUnit::label(std::string_view what) const {
-  return detail::shorten(fmt::format("{} of unit {} ({})", what, index_, unit_.name),
-                         Tensor::kMaxNameBytes / 2);
+  return detail::shorten(
+      fmt::format("{} of {}unit {} ({})", what, resources_->of_experts ? "the experts' " : "",
+                  index_, unit_.name),
+      Tensor::kMaxNameBytes / 2);
 }
 
 CommHandle ShardedUnit::in_flight(CommHandle call, const CallSite& site) const {
@@ -69,7 +69,7 @@ Parameters ShardedUnit::local_parameters() const {
       part.first += start + begin - range.begin;
       if (part.first >= numel_of(part.block)) continue;  // The range is all padding.
       local.push_back({declaration.name, shard.master.slice(begin, end),
-                       shard.flat.frozen ? Tensor() : shard.gradient.slice(begin, end).named(""),
+                       shard.flat.frozen ? Tensor() : shard.gradient.slice(begin, end),
                        std::move(part), used_[range.parameter]});
     }
   }
@@ -139,7 +139,7 @@ const Tensor& ShardedUnit::gradients_of(FlatShard& shard, int round, const CallS
   if (known != shard.step.gradients.end()) return known->second.tensor;
 
   const bool wide = shard.flat.dtype == shard.master.dtype();
-  BufferPool::Allocation allocation{shard.accumulator->sum().named("")};
+  BufferPool::Allocation allocation{shard.accumulator->sum()};
   if (!wide || !has_single_term()) {
     allocation = (wide ? resources_->wide_gradients : resources_->gradients)
                      .acquire(whole_shape(shard.flat), shard.flat.dtype, resources_->device, site);
@@ -184,14 +184,14 @@ std::vector<Tensor> ShardedUnit::start_reduction(int round, bool idle, const Cal
 
     Tensor sum = shard.accumulator->sum();
     if (resources_->reduces_each_round) {
-      sum = term.tensor.named(shard.gradient.name());
+      sum = term.tensor;
       step.reduce_input = std::move(term);
     } else {
       shard.accumulator->add(term.tensor, round, site);
       if (round < resources_->rounds - 1) continue;
     }
     reducing_round_ = round;
-    step.sent = resources_->to_shards.compress(sum, site);
+    step.sent = resources_->to_shards.compress(sum.named(label("gradients")), site);
     const Tensor& sent = started.emplace_back(step.sent.tensor);
     if (resources_->shard_group.size() == 1) continue;
     step.reduction = in_flight(
@@ -216,7 +216,7 @@ void ShardedUnit::finish_reduction(const CallSite& site) {
     step.reduce_input.reset();
     step.sent = {};
     if (resources_->replicate_group && round == resources_->rounds - 1) {
-      step.sent = resources_->to_replicas.compress(shard.gradient, site);
+      step.sent = resources_->to_replicas.compress(shard.gradient.named(label("gradients")), site);
       step.reduction = in_flight(
           resources_->replicate_group->iallreduce(step.sent.tensor, ReduceOp::Sum, site), site);
     }

@@ -26,6 +26,8 @@ struct ShardResources {
   bool reduces_each_round;
   /// Whether the current step launches each call as soon as it has made it.
   bool launches_at_once = false;
+  /// Whether the units are the experts' part of another object's step.
+  bool of_experts = false;
   /// The memory in which the gradients are summed over the rounds.
   detail::CollectiveMemory sums;
   // The pools are separate, so that a buffer is reused for tensors of the same size. `gradients`

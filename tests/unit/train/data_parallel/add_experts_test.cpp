@@ -168,6 +168,19 @@ TEST_CASE("add_experts refuses objects that cannot share their steps") {
   });
 }
 
+TEST_CASE("in a queued step, a skipped expert's calls are never matched with a dense unit's") {
+  const auto step = [](ProcessGroup& world) {
+    ShardedDataParallel dense(world, {{"u", {{"w", {32}}}}}, nullptr, {.prefetch = 0});
+    ShardedDataParallel experts(world, {{"u", {{"e", {32}}}}}, nullptr, {.prefetch = 0});
+    dense.add_experts(experts);
+    dense.queue_gradients([&](int) {
+      if (world.rank() == 0) experts.forward(0, [](const Parameters&) {});
+      return dense.forward(0, [](const Parameters&) {}), 1;
+    });
+  };
+  CHECK_FAILS(MismatchError, "values of the experts' unit 0", simulate(2, step));
+}
+
 TEST_CASE("with added experts, a collective that needs an idle member is still named") {
   for (int variant = 0; variant < 4; ++variant) {
     // The members have 2, 2, 2, 2, 0 and 0 micro-batches.

@@ -103,6 +103,17 @@ TEST_CASE("only trained 16-bit parameters get masters, which start as rank 0's w
   });
 }
 
+TEST_CASE("weights that are set after their masters were made are refused, and not lost") {
+  simulate(1, [](ProcessGroup& world) {
+    BothKinds both(world, 1);
+    fill_with_wave(both.model[0].value, 1);
+    CHECK_FAILS(UsageError, "weights of \"w\" differ from their float32 masters",
+                both.step_whole());
+    fill_with_wave(both.whole.parameters()[0].value, 1);
+    both.step_whole();
+  });
+}
+
 TEST_CASE("checkpoints move between master weights and sharding, and refuse an overflow") {
   const Scratch scratch;
   simulate(2, [&](ProcessGroup& world) {

@@ -149,6 +149,87 @@ TEST_CASE(
   });
 }
 
+/// Returns the time of a queued step on GPUs without values, in which a forward pass takes 10 ms.
+std::chrono::nanoseconds queued_time(int stages, int micro_batches, int chunks,
+                                     std::chrono::milliseconds backward) {
+  Config config = config_on(R"("h100")", stages);
+  config.device = "meta";
+  return std::ranges::max(simulate(config, [&](ProcessGroup& world) {
+    const Stream stream = Stream::current(world.device());
+    Parameters model;
+    std::vector pieces(chunks, empty_stage());
+    for (train::Stage& piece : pieces) {
+      piece.parameters = {std::to_string(model.size() * stages + world.rank())};
+      model.push_back(ones_named(piece.parameters[0], 2, world.device()));
+      piece.forward = [&](const MicroBatch&) { stream.launch({.name = "f", .time = 10ms}, [] {}); };
+      piece.backward = [&](const MicroBatch&) {
+        stream.launch({.name = "b", .time = backward}, [] {});
+      };
+    }
+    DataParallel replicas(group_of_one(world), model, {.micro_batches = micro_batches});
+    Pipeline pipeline(world, train::interleaved_one_f_one_b(stages, micro_batches, chunks));
+    pipeline.queue_gradients(replicas, pieces);
+    stream.synchronize();
+    world.barrier();
+    const auto start = world.now();
+    pipeline.queue_gradients(replicas, pieces);
+    stream.synchronize();
+    return world.now() - start;
+  }));
+}
+
+TEST_CASE("a queued step on GPUs has the same bubble, however long a backward pass is") {
+  for (const auto backward : {10ms, 20ms, 35ms}) {
+    for (const auto& [stages, count, chunks] : {std::tuple(2, 4, 3), {4, 8, 1}, {4, 8, 2}}) {
+      const auto ideal = (chunks * count + stages - 1) * (10ms + backward);
+      const std::chrono::nanoseconds time = queued_time(stages, count, chunks, backward);
+      CHECK(time >= ideal);
+      CHECK(time / 1us < ideal / 1us * 101 / 100);
+    }
+  }
+}
+
+TEST_CASE("a graph holds an interleaved step with experts, masters and 16-bit gradients") {
+  for (const char* backend : {"sim-virtual", "nccl"}) {
+    run(world_of(backend, 4), [](ProcessGroup& world) {
+      const Mesh mesh(world, {{"pp", 2}, {"dp", 2}});
+      const Stream stream = Stream::create(world.device());
+      const StreamScope scope(stream);
+      const std::string stage = std::to_string(mesh["pp"].rank());
+      const Tensor weight = Tensor::full({2}, 1.0F).to(DType::BFloat16).to(world.device());
+      const Tensor gradient = weight.clone();
+      DataParallel dense(mesh["dp"], {{"w" + stage, weight, gradient}},
+                         {.micro_batches = 6,
+                          .master_weights = true,
+                          .gradient_dtype = DType::Float16,
+                          .check_every = 1});
+      train::ShardedDataParallel experts(
+          mesh["dp"], {{"experts", {{"e" + stage, {32}}}}},
+          [](std::size_t, const Parameters& p) { increase(p[0].value, 1); }, {.micro_batches = 6});
+      dense.add_experts(experts);
+      std::vector chunks(2, empty_stage());
+      chunks[0].parameters = {"w" + stage};
+      chunks[0].backward = [&](const MicroBatch&) { gradient.copy_from(weight); };
+      chunks[1].parameters = {"e" + stage};
+      chunks[1].backward = [&](const MicroBatch&) {
+        experts.backward(0, [](const Parameters& p) { p[0].gradient.copy_from(p[0].value); });
+      };
+      Pipeline pipeline(mesh["pp"], train::interleaved_one_f_one_b(2, 3, 2));
+      train::Sgd optimizer(dense.parameters(), {.learning_rate = 0.5});
+      const auto step = [&] {
+        pipeline.queue_gradients(dense, chunks);
+        optimizer.step();
+      };
+      step();
+      const Graph graph = Graph::capture(stream, step);
+      for (int launch = 0; launch < 2; ++launch) graph.launch(stream);
+      CHECK(common_value(weight) == 0.125);
+      CHECK(common_value(experts.parameters().at(0).value) == 0.125);
+      world.barrier();
+    });
+  }
+}
+
 TEST_CASE("ZeRO 3 gathers and holds only the units of the chunks that run") {
   simulate(2, [](ProcessGroup& world) {
     std::vector<train::Unit> units;

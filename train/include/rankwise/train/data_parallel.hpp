@@ -34,7 +34,8 @@ struct DataParallelOptions {
   bool separate_model = false;
   /// Whether each trained 16-bit parameter gets float32 master weights. In parameters(), it then
   /// has those as its `value`, a float32 `gradient`, and the model's weights as `working_value`.
-  /// The masters are copied from the model's weights once, by the constructor.
+  /// The masters are copied from the model's weights once, by the constructor. If only one of the
+  /// two is changed before the first step, that step throws a UsageError.
   bool master_weights = false;
   /// Float16 or BFloat16 sends the gradients in that dtype. Each member still adds up its own
   /// micro-batches in float32. A float16 sum overflows only if the gradient of one micro-batch is
