@@ -2,8 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <span>
+
 #include "kernels/convert_job.hpp"
 #include "kernels/float_mode.hpp"
+#include "rankwise/detail/convert_by_fold.hpp"
 #include "rankwise/detail/kernel.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
@@ -17,12 +21,26 @@ template <class From, class To>
   for (std::int64_t i = 0; i < count; ++i) out[i] = detail::convert_element<To>(in[i]);
 }
 
+/// The processor's instruction would change the bits of a NaN, so a block with one goes without it.
+void widen_float16(const Float16* in, float* out, std::int64_t elements) {
+  constexpr std::int64_t kBlock = 2048;
+  for (std::int64_t first = 0; first < elements; first += kBlock) {
+    const std::int64_t count = std::min(kBlock, elements - first);
+    std::int16_t largest = 0;
+    for (const Float16 value : std::span(in + first, count))
+      largest = std::max(largest, static_cast<std::int16_t>(value.bits & 0x7fff));
+    largest > 0x7c00
+        ? convert_on_host(in + first, out + first, count)
+        : detail::convert_by_fold(in + first, DType::Float16, out + first, DType::Float32, count);
+  }
+}
+
 void convert_on_host(const detail::ConvertJob& job) {
-  if (job.from == DType::Float32 && (job.to == DType::Float16 || job.to == DType::BFloat16)) {
-    // A fold of one input gives the same bits, and uses the processor's vector instructions.
-    return detail::fold_arrays({&job.in, 1}, job.from,
-                               detail::flat_view(job.out, job.elements, job.to, Device::cpu()),
-                               ReduceOp::Sum, 1);
+  if (job.from == DType::Float32 && (job.to == DType::Float16 || job.to == DType::BFloat16))
+    return detail::convert_by_fold(job.in, job.from, job.out, job.to, job.elements);
+  if (job.from == DType::Float16 && job.to == DType::Float32) {
+    return widen_float16(static_cast<const Float16*>(job.in), static_cast<float*>(job.out),
+                         job.elements);
   }
   const detail::DefaultFloatMode mode;
   detail::visit_conversion(

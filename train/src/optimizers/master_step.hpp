@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "optimizers/master_job.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/convert_by_fold.hpp"
 #include "rankwise/train/parameter.hpp"
 
 namespace rankwise::train {
@@ -50,12 +50,6 @@ class MasterStep {
   /// The host works in blocks that stay in the L1 cache, so that memory is passed over once.
   static constexpr std::int64_t kBlock = 1024;
 
-  // A fold of one input converts it, with the processor's instructions for 16-bit floats.
-  static void convert_block(const void* in, DType from, void* out, DType to, std::int64_t count) {
-    detail::fold_arrays({&in, 1}, from, detail::flat_view(out, count, to, Device::cpu()),
-                        ReduceOp::Sum, 1);
-  }
-
   static void on_host(const Job& /*job*/, const Item& item, DType dtype) {
     if (item.update->skips()) return;
     alignas(64) std::array<float, kBlock> widened;
@@ -65,15 +59,15 @@ class MasterStep {
       if (item.factor == nullptr) {
         gradient = static_cast<const float*>(item.gradient) + first;
       } else {
-        convert_block(static_cast<const std::uint16_t*>(item.gradient) + first, dtype,
-                      widened.data(), DType::Float32, count);
+        detail::convert_by_fold(static_cast<const std::uint16_t*>(item.gradient) + first, dtype,
+                                widened.data(), DType::Float32, count);
         if (const Scale scale{*item.factor}; !scale.skips())
           std::for_each_n(widened.begin(), count, scale);
       }
       update_block(*item.update, item.floats, gradient, first, count,
                    std::make_index_sequence<kKept>());
-      convert_block(item.floats[0] + first, DType::Float32,
-                    static_cast<std::uint16_t*>(item.working) + first, dtype, count);
+      detail::convert_by_fold(item.floats[0] + first, DType::Float32,
+                              static_cast<std::uint16_t*>(item.working) + first, dtype, count);
     }
   }
 
