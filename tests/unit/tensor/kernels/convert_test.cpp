@@ -68,7 +68,8 @@ TEST_CASE("convert runs on the current stream of a virtual GPU") {
         convert(in, out, at(9));
       }
       if (waits) other.synchronize();
-      CHECK(out.to(DType::Float32).to_vector<float>() == std::vector(4, 1.5F));
+      const std::vector values = out.to(DType::Float32).to_vector<float>();
+      CHECK(values == std::vector(4, 1.5F));
     });
   };
   program(true);
