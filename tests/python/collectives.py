@@ -252,9 +252,10 @@ def the_ops_that_nccl_has(rank, size):
 
 @by_hand
 def in_place_and_foreign_dtypes(rank, size):
-    whole = torch.full((size,), float(rank)).to(torch.float8_e4m3fn)
-    dist.all_gather_into_tensor(whole, whole[rank : rank + 1])
-    assert whole.float().tolist() == [0, 1, 2, 3]
+    for dtype in (torch.float8_e4m3fn, torch.float8_e4m3fnuz):
+        whole = torch.full((size,), float(rank)).to(dtype)
+        dist.all_gather_into_tensor(whole, whole[rank : rank + 1])
+        assert whole.float().tolist() == [0, 1, 2, 3]
     both = torch.arange(size) + 10 * rank
     dist.all_to_all_single(both, both)
     assert both.tolist() == [rank + 10 * r for r in range(size)]

@@ -57,6 +57,21 @@ def test_training_on_virtual_gpus(case):
     simulate(4, program, device="virtual")
 
 
+@pytest.mark.parametrize("device", ["cpu", "virtual"])
+def test_every_byte_of_a_float8_moves_unchanged(device):
+    def program(rank):
+        own = torch.arange(256, device="cpu" if device == "cpu" else f"cuda:{rank}").byte()
+        for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
+            data = (own if rank == 0 else torch.zeros_like(own)).view(dtype).view(16, 16)
+            for view in (data, data.T):
+                (torch.distributed.irecv if rank else torch.distributed.isend)(
+                    view, 1 - rank
+                ).wait()
+                assert torch.equal(data.view(torch.uint8).flatten(), own)
+
+    simulate(2, program, device=device)
+
+
 @pytest.mark.skipif("PYTHON_ON_DOUBLE" not in os.environ, reason="scripts/test-python builds it")
 def test_cuda_tensors_on_the_double(python, tmp_path):
     done = python(Path(__file__).with_name("on_double.py"), tmp_path)

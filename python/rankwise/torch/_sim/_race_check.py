@@ -44,10 +44,10 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _poison(dtype: torch.dtype) -> Tensor:
-    """A float gets a signalling NaN, whose bits even `x *= 2` changes."""
+    """A float of 16 bits or more gets a signalling NaN, whose bits even `x *= 2` changes."""
     if dtype is torch.bool:
         return torch.tensor(True, device="cpu")
-    if not (dtype.is_floating_point or dtype.is_complex):
+    if dtype.itemsize == 1 or not (dtype.is_floating_point or dtype.is_complex):
         return torch.full((dtype.itemsize,), 0xA5, dtype=torch.uint8, device="cpu").view(dtype)[0]
     parts = torch.full((2,), torch.inf, dtype=dtype.to_real(), device="cpu")
     parts.view(torch.uint8)[:: parts.element_size()] += 1
