@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <span>
 
 #include "kernels/convert_job.hpp"
 #include "kernels/float_mode.hpp"
@@ -27,8 +26,8 @@ void widen_float16(const Float16* in, float* out, std::int64_t elements) {
   for (std::int64_t first = 0; first < elements; first += kBlock) {
     const std::int64_t count = std::min(kBlock, elements - first);
     std::int16_t largest = 0;
-    for (const Float16 value : std::span(in + first, count))
-      largest = std::max(largest, static_cast<std::int16_t>(value.bits & 0x7fff));
+    for (std::int64_t i = first; i < first + count; ++i)
+      largest = std::max(largest, static_cast<std::int16_t>(in[i].bits & 0x7fff));
     largest > 0x7c00
         ? convert_on_host(in + first, out + first, count)
         : detail::convert_by_fold(in + first, DType::Float16, out + first, DType::Float32, count);
