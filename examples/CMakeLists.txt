@@ -18,6 +18,7 @@ foreach(example train_fashion train_mesh)
 endforeach()
 
 rankwise_program(context_parallel context_parallel.cpp)
+rankwise_program(experts experts.cpp)
 rankwise_program(one_shot_allreduce one_shot_allreduce.cpp)
 rankwise_program(overlap overlap.cpp)
 rankwise_program(state_vector state_vector.cpp)

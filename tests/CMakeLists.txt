@@ -199,6 +199,7 @@ rankwise_test_program(training_tests
     unit/train/data_parallel/queued_counts_test.cpp unit/train/data_parallel/sampler_test.cpp
   unit/train/drift/drift_test.cpp
   unit/train/expert_parallel/expert_parallel_test.cpp
+    unit/train/expert_parallel/mixture_test.cpp
   unit/train/optimizers/guard_test.cpp unit/train/optimizers/master_weights_test.cpp
     unit/train/optimizers/optimizers_test.cpp
     unit/train/optimizers/queued_update_test.cpp unit/train/optimizers/scaling_test.cpp
