@@ -1,4 +1,4 @@
-// Implements close_at_exit(). It keeps a list of the process's ranks for a handler of on_exit(),
+// Implements close_at_exit.hpp. It keeps a list of the process's ranks for a handler of on_exit(),
 // which unlike atexit() learns the status.
 
 #include "close_at_exit.hpp"
@@ -10,6 +10,8 @@
 #include <cstdlib>
 #include <future>
 #include <mutex>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include "rankwise/detail/diagnosis/call_errors.hpp"
@@ -23,12 +25,34 @@ struct RanksToClose {
   std::atomic<pid_t> process = 0;
   std::mutex mutex;
   std::vector<std::weak_ptr<Rank>> ranks;
+  /// The ranks of finish_at_exit(), each with its thread.
+  std::vector<std::pair<std::weak_ptr<Rank>, std::thread::id>> lone_ranks;
+  std::atomic<bool> finisher_failed = false;
 };
 
 /// The object is never destroyed, because the handler runs after the destructors of statics.
 RanksToClose& ranks_to_close() {
   static auto* const list = new RanksToClose();
   return *list;
+}
+
+void finish_lone_ranks(RanksToClose& list) {
+  for (const auto& [known, thread] : list.lone_ranks) {
+    const std::shared_ptr<Rank> rank =
+        thread == std::this_thread::get_id() ? known.lock() : nullptr;
+    if (!rank || rank->ended()) continue;
+    for (const auto& finish : std::exchange(rank->helper_state().finishers, {})) {
+      for (const std::exception_ptr& error : finish()) {
+        std::fprintf(stderr, "rankwise: %s\n", text_of(error).c_str());
+        list.finisher_failed = true;
+      }
+    }
+  }
+}
+
+[[noreturn]] void exit_with_failure() {
+  std::fflush(nullptr);
+  std::_Exit(EXIT_FAILURE);
 }
 
 // The ranks close side by side, because each may wait for another of this process.
@@ -47,10 +71,11 @@ void close_ranks_on_exit(int status, void* /*unused*/) {
   for (std::future<std::exception_ptr>& outcome : outcomes) {
     if (const std::exception_ptr cause = outcome.get()) {
       std::fprintf(stderr, "rankwise: %s\n", text_of(cause).c_str());
-      std::fflush(nullptr);
-      std::_Exit(EXIT_FAILURE);
+      exit_with_failure();
     }
   }
+  finish_lone_ranks(list);
+  if (list.finisher_failed) exit_with_failure();
 }
 
 // Exit handlers run in reverse order. This one is registered before any of the program's, which may
@@ -65,6 +90,24 @@ void close_at_exit(const std::shared_ptr<Rank>& rank) {
   list.process = getpid();
   std::erase_if(list.ranks, [](const std::weak_ptr<Rank>& known) { return known.expired(); });
   list.ranks.push_back(rank);
+}
+
+void finish_at_exit(const std::shared_ptr<Rank>& rank) {
+  RanksToClose& list = ranks_to_close();
+  const std::scoped_lock lock(list.mutex);
+  list.process = getpid();
+  std::erase_if(list.lone_ranks, [](const auto& known) { return known.first.expired(); });
+  list.lone_ranks.emplace_back(rank, std::this_thread::get_id());
+}
+
+void fail_exit_after_finisher_error(Rank& rank) {
+  for (auto& finisher : rank.helper_state().finishers) {
+    finisher = [finish = std::move(finisher)] {
+      std::vector<std::exception_ptr> errors = finish();
+      if (!errors.empty()) ranks_to_close().finisher_failed = true;
+      return errors;
+    };
+  }
 }
 
 }  // namespace rankwise::detail

@@ -70,7 +70,11 @@ Ranks connect(const Config& config) {
       primitive = with_staging(std::move(primitive), Device::cpu());
     }
     ranks.push_back(std::make_shared<Rank>(std::move(primitive), config, rank, world_ranks, sinks));
-    if (config.rank && ranks.back()->has_real_backend()) close_at_exit(ranks.back());
+    if (config.rank && ranks.back()->has_real_backend()) {
+      close_at_exit(ranks.back());
+    } else if (primitives.size() == 1) {
+      finish_at_exit(ranks.back());
+    }
   }
   return ranks;
 }

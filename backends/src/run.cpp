@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <future>
 
+#include "close_at_exit.hpp"
 #include "rankwise/detail/config/launcher.hpp"
 #include "rankwise/detail/config/played_ranks.hpp"
 #include "rankwise/detail/connect.hpp"
@@ -184,6 +185,7 @@ Process::~Process() {
   const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
   try {
     if (unwinding && rank_) rank_->fail("an exception unwound its Process");
+    if (!unwinding && rank_) detail::fail_exit_after_finisher_error(*rank_);
     close();
   } catch (const std::exception& error) {
     if (!unwinding) std::fprintf(stderr, "rankwise: %s\n", error.what());

@@ -25,6 +25,20 @@ says ' of 4: 10' 4
 exits 1 job exit-all-unwaited
 [[ $output == *"called exit() before the wait for"*"allreduce #1"* ]] || fail "no call is named"
 
+# A save for which nobody waits is finished, and its failure fails the process.
+small_files() (trap '' XFSZ && ulimit -f 2048 && "$@")
+echo '{"backend": "tcp", "timeout": 30, "tcp": {"shared_memory": false}}' >sockets.json
+sockets() { "$rankwise" run -n 2 --config sockets.json -- "$program" "$@"; }
+for start in "$program" sockets; do
+  for end in save-exit save-return; do
+    rm -rf run
+    exits 1 small_files "$start" $end run
+    [[ $output == *"cannot write it: File too large"* ]] || fail "the failure is not named"
+    exits 0 "$start" $end run
+    [[ -f run/000001-step-1/manifest.json ]] || fail "the save was not finished"
+  done
+done
+
 for rank in 0 2; do
   exits 0 job exit-late "$rank"
   [[ -z $output ]] || fail "a clean exit printed something"

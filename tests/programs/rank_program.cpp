@@ -24,6 +24,8 @@
 //   rank_program exit-failing RANK   it calls exit(4) when no call needs it any more
 //   rank_program fork-kill RANK      it forks a child that lingers, and is then killed
 //   rank_program fork-exit RANK      it forks children that exit or return, between two sums
+//   rank_program save-exit|save-return FOLDER   a Process starts a save, and neither waits nor
+//                                    closes
 //   rank_program suspend SECONDS     the last rank suspends the others while they wait for it
 
 #include <sys/wait.h>
@@ -38,6 +40,7 @@
 #include <optional>
 #include <random>
 #include <rankwise/rankwise.hpp>
+#include <rankwise/train/checkpoints.hpp>
 #include <set>
 #include <sstream>
 #include <string>
@@ -282,6 +285,13 @@ Config test_config() {
   return config;
 }
 
+void save_and_leave(const std::string& folder, bool exits) {
+  Process process(test_config());
+  train::Checkpoints checkpoints(process.world(), folder);
+  checkpoints.start_save(1, train::State().add("w", Tensor::zeros({1 << 20})));
+  if (exits) std::exit(0);
+}
+
 void print_gpus() {
   run(Config{.backend = "nccl"}, [](ProcessGroup&) {
     std::printf("%d GPUs, NCCL %s\n", cuda_device_count(),
@@ -297,6 +307,10 @@ int main(int argc, char** argv) {
       sum_at_exit);  // It runs after the exit handlers of the libraries that a world starts.
   try {
     const std::vector<std::string> arguments(argv + 1, argv + argc);
+    if (arguments.size() == 2 && arguments[0].starts_with("save-")) {
+      save_and_leave(arguments[1], arguments[0] == "save-exit");
+      return 0;
+    }
     arguments == std::vector<std::string>{"gpus"}
         ? print_gpus()
         : run(test_config(), [&](ProcessGroup& world) { act(world, arguments); });

@@ -91,7 +91,10 @@ void PendingSave::write() {
     report.write(sha256(packed) + packed);
     report.close();
   } catch (const CheckpointError& error) {
-    note_error(error);
+    // If the folder is gone, rank 0 has given up or lost its lock, and reports that.
+    std::error_code unknown;
+    const bool removed = reports() && !fs::exists(job_.temp_folder, unknown) && !unknown;
+    note_error(error, removed ? Cause::OtherMember : Cause::ThisMember);
   }
 }
 
