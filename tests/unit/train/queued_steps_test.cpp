@@ -191,7 +191,8 @@ void check_nothing_after(const Layout& layout, const RankMain& fail) {
     try {
       fail(world);
       trainer.queue_step();
-      checkpoints.save(5, trainer.state());
+      layout.zero == 3 ? checkpoints.start_save(5, trainer.state())
+                       : void(checkpoints.save(5, trainer.state()));
     } catch (const E&) {
       unchanged += same_bits(trainer.weights(), before) ? 1 : 0;
       throw;
