@@ -1,7 +1,7 @@
 find_package(ZLIB REQUIRED)
 
 add_library(example_support STATIC
-  support/dataset.cpp support/dense.cpp support/flags.cpp support/report.cpp)
+  support/dataset.cpp support/dense.cpp support/flags.cpp support/report.cpp support/training.cpp)
 rankwise_compile_options(example_support)
 target_include_directories(example_support PUBLIC support)
 target_link_libraries(example_support
@@ -17,10 +17,25 @@ foreach(example train_fashion train_mesh)
   target_link_libraries(${example} PRIVATE example_support)
 endforeach()
 
+# The benchmark of its step uses the model too.
+add_library(example_gpt STATIC
+  train_gpt/kernels.cpp train_gpt/layout.cpp train_gpt/model.cpp train_gpt/modules.cpp
+  train_gpt/sizes.cpp train_gpt/tokens.cpp train_gpt/weights.cpp)
+rankwise_compile_options(example_gpt)
+target_include_directories(example_gpt PUBLIC train_gpt)
+target_link_libraries(example_gpt PUBLIC rankwise::rankwise PRIVATE Eigen3::Eigen fmt::fmt)
+set_source_files_properties(train_gpt/kernels.cpp PROPERTIES COMPILE_OPTIONS -O2)
+rankwise_optimisation(Release -O1 example_gpt)
+rankwise_optimisation(Debug -O0 example_gpt)
+rankwise_program(train_gpt train_gpt/main.cpp train_gpt/results.cpp)
+target_link_libraries(train_gpt PRIVATE example_gpt example_support)
+
 rankwise_program(context_parallel context_parallel.cpp)
 rankwise_program(experts experts.cpp)
 rankwise_program(one_shot_allreduce one_shot_allreduce.cpp)
 rankwise_program(overlap overlap.cpp)
+rankwise_program(porting_after porting/after.cpp)
+rankwise_program(porting_before porting/before.cpp)
 rankwise_program(state_vector state_vector.cpp)
 
 rankwise_program(find_bugs

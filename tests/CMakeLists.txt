@@ -321,6 +321,9 @@ if(RANKWISE_BUILD_EXAMPLES)
   rankwise_test(example.full HEAVY
     ${programs}/example_test.sh ${cli} $<TARGET_FILE:train_fashion> full)
   rankwise_test(example.resume HEAVY ${programs}/resume_test.sh ${cli} $<TARGET_FILE:train_fashion>)
+  foreach(part dense experts errors)
+    rankwise_test(example.gpt.${part} ${programs}/gpt_test.sh ${cli} $<TARGET_FILE:train_gpt> ${part})
+  endforeach()
   rankwise_test(example.mesh HEAVY ${programs}/mesh_test.sh ${cli} $<TARGET_FILE:train_mesh>)
   rankwise_test(export
     ${programs}/export_test.sh ${PROJECT_SOURCE_DIR} ${cli} $<TARGET_FILE:train_fashion>)

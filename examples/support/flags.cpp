@@ -25,6 +25,10 @@ void Flags::add(const std::string& name, std::int64_t& value, const std::string&
   if (value >= least) option->capture_default_str();
 }
 
+void Flags::add(const std::string& name, double& value, const std::string& help) {
+  app_->add_option(name, value, help)->check(CLI::Range(0.0, 1.0));
+}
+
 void Flags::needs(const std::string& name, const std::string& other) {
   app_->get_option(name)->needs(app_->get_option(other));
 }

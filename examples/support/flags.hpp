@@ -23,6 +23,8 @@ class Flags {
            const std::vector<std::string>& choices = {});
   void add(const std::string& name, std::int64_t& value, const std::string& help,
            std::int64_t least, std::int64_t most = 1'000'000'000);
+  /// Adds a number from 0 to 1.
+  void add(const std::string& name, double& value, const std::string& help);
   void needs(const std::string& name, const std::string& other);
 
   /// Parses the flags, and then calls `program`. Prints any error, and returns the exit status.

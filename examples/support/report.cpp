@@ -43,7 +43,7 @@ void print_line(std::string_view line) {
   if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category(), "stdout");
 }
 
-void print_result(double accuracy, const rankwise::train::Parameters& parameters) {
+std::string sha256_of(const rankwise::train::Parameters& parameters) {
   std::vector<unsigned char> bytes;
   for (const rankwise::train::Parameter& parameter : parameters) {
     const auto* first = static_cast<const unsigned char*>(parameter.value.data());
@@ -51,5 +51,5 @@ void print_result(double accuracy, const rankwise::train::Parameters& parameters
   }
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
   SHA256(bytes.data(), bytes.size(), digest.data());
-  print_line(fmt::format("test_accuracy={:.4f} weights={:02x}", accuracy, fmt::join(digest, "")));
+  return fmt::format("{:02x}", fmt::join(digest, ""));
 }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <rankwise/train/parameter.hpp>
+#include <string>
 #include <string_view>
 
 /// Shows the progress of training. On a terminal, it redraws a bar in place. In a log, it prints
@@ -27,5 +28,5 @@ class Progress {
 /// Prints a line and flushes it, so that it shows even if the process is then killed.
 void print_line(std::string_view line);
 
-/// Prints `test_accuracy=0.8712 weights=<SHA-256 of the parameters' bytes, in order>`.
-void print_result(double accuracy, const rankwise::train::Parameters& parameters);
+/// Returns the SHA-256 of the values' bytes, in order. The values are on the host.
+std::string sha256_of(const rankwise::train::Parameters& parameters);

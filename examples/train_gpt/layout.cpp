@@ -1,0 +1,63 @@
+// Implements layout.hpp.
+
+#include "layout.hpp"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <rankwise/groups.hpp>
+
+namespace gpt {
+namespace {
+
+using rankwise::Mesh;
+using rankwise::ProcessGroup;
+
+constexpr std::array<std::string_view, 6> kAxes{"dp", "fsdp", "pp", "tp", "cp", "ep"};
+
+bool has_axis(const std::vector<Mesh::Axis>& axes, std::string_view name) {
+  return std::ranges::count(axes, name, &Mesh::Axis::name) > 0;
+}
+
+std::vector<Mesh::Axis> with_all_axes(std::vector<Mesh::Axis> axes) {
+  if (axes.empty()) axes = {{"dp", -1}};
+  for (const Mesh::Axis& axis : axes) {
+    if (std::ranges::count(kAxes, axis.name) == 0) {
+      throw std::runtime_error(fmt::format("the mesh has the axis \"{}\", which is none of {}",
+                                           axis.name, fmt::join(kAxes, ", ")));
+    }
+  }
+  for (const std::string_view name : kAxes) {
+    if (!has_axis(axes, name)) axes.push_back({std::string(name), 1});
+  }
+  return axes;
+}
+
+/// Works as Mesh::join() does, but orders the members by `names`, of which the last varies fastest.
+ProcessGroup join_in_order(const ProcessGroup& world, const Mesh& mesh,
+                           const std::vector<std::string>& names) {
+  std::vector<int> ranks{world.rank()};
+  for (const std::string& name : names) {
+    const ProcessGroup axis = mesh[name];
+    std::vector<int> longer;
+    for (const int rank : ranks) {
+      for (int i = 0; i < axis.size(); ++i)
+        longer.push_back(rank + axis.global_rank(i) - world.rank());
+    }
+    ranks = std::move(longer);
+  }
+  return new_group(world, ranks, fmt::to_string(fmt::join(names, "+"))).value();
+}
+
+}  // namespace
+
+// With "ep" slowest, the same micro-batches meet at an expert however many ranks "dp" has.
+Layout::Layout(const ProcessGroup& world, const std::vector<Mesh::Axis>& axes)
+    : mesh(world, with_all_axes(axes)),
+      is_sharded(has_axis(axes, "fsdp")),
+      dense_replicas(join_in_order(world, mesh, {"ep", "dp", "fsdp", "cp"})),
+      expert_replicas(join_in_order(world, mesh, {"dp", "fsdp", "cp"})) {}
+
+}  // namespace gpt

@@ -1,0 +1,30 @@
+// Turns a mesh into the groups of each kind of parallelism. The mesh may have any of these axes, in
+// any order:
+//
+//   "dp"    shares out the batch
+//   "fsdp"  shares out the batch, and shards the weights
+//   "pp"    shares out the layers
+//   "tp"    shares out the heads, the MLPs' width and the vocabulary
+//   "cp"    shares out each sequence's tokens
+//   "ep"    shares out the batch and the experts
+
+#pragma once
+
+#include <rankwise/mesh.hpp>
+#include <vector>
+
+namespace gpt {
+
+struct Layout {
+  /// It is a collective. With no axes, all ranks lie along "dp".
+  Layout(const rankwise::ProcessGroup& world, const std::vector<rankwise::Mesh::Axis>& axes);
+
+  /// It has all six axes.
+  rankwise::Mesh mesh;
+  bool is_sharded;
+  /// The ranks that hold the same dense parameters, and those that hold the same experts.
+  rankwise::ProcessGroup dense_replicas;
+  rankwise::ProcessGroup expert_replicas;
+};
+
+}  // namespace gpt

@@ -1,0 +1,82 @@
+#!/usr/bin/env bash
+# examples/train_gpt: each kind of parallelism against one rank, its checkpoints and its errors.
+rankwise=$1 gpt=$2 part=$3
+# shellcheck source=tests/programs/checks.sh
+source "$(dirname "$0")/checks.sh"
+
+# The heads, the MLP's width, the vocabulary and the layers divide by none of the meshes' axes.
+echo '{"n_layer": 5, "n_embd": 20, "n_head": 5, "n_inner": 23, "n_positions": 6, "vocab_size": 131}' >model.json
+seq 1000 1400 >text
+options=(--model model.json --data text --batch 11 --steps 3 --log-every 1 --learning-rate 0.01)
+
+# world MESH [KEYS]: writes world.json. MESH is such as "dp=2,tp=2".
+world() {
+  local axes=${1//=/\": }
+  echo "{\"world_size\": $(($(sed 's/[a-z]*=//g; s/,/*/g' <<<"$1"))), \"mesh\": {\"${axes//,/, \"}} ${2:+, $2}}" >world.json
+}
+trains() { exits 0 "$rankwise" run --config world.json -- "$gpt" "${options[@]}" "$@"; }
+refuses() { exits 1 "$gpt" --config world.json "$@"; }
+figures() { grep -oP '(loss|norm)=\K[0-9.]+' <<<"$1"; }
+hash() { grep -oP '^weights=\K[0-9a-f]{64}$' <<<"$output"; }
+same_bits() { [[ $(hash) == "$1" ]] || fail "the weights differ from $1 with $(cat world.json)"; }
+# near OUTPUT [TOLERANCE]: the last losses and norms are those of OUTPUT, up to rounding.
+near() {
+  paste <(figures "$1" | tail -n "$(figures "$output" | wc -l)") <(figures "$output") |
+    awk -v most="${2:-2e-5}" '($1 / $2 - 1) ^ 2 > most ^ 2 { far++ } END { exit far || NR < 2 }' ||
+    fail "$(cat world.json) differs from $1"
+}
+
+dense() {
+  world dp=1 && trains
+  alone=$output bits=$(hash)
+  for mesh in dp=3 dp=2,fsdp=2; do world $mesh && trains && same_bits "$bits"; done
+  world fsdp=3 '"backend": "tcp"' && trains --zero 1 && same_bits "$bits"
+  world dp=2 '"device": "virtual"' && trains --chunks 2 && same_bits "$bits"
+  for mesh in pp=3 tp=3 cp=3 cp=2,tp=2,dp=2; do world $mesh && trains && near "$alone"; done
+
+  world pp=2,tp=2,cp=2 && trains && near "$alone"
+  bits=$(hash)
+  world pp=2,tp=2,cp=2,dp=2 '"device": "virtual"' && trains --chunks 2 && same_bits "$bits"
+  world fsdp=2,pp=2 && trains
+  bits=$(hash)
+  for zero in 1 2 3; do trains --chunks 2 --zero $zero && same_bits "$bits"; done
+
+  world dp=1 && trains --dtype bfloat16 && near "$alone" 2e-2
+  bits=$(hash)
+  world fsdp=2 '"device": "virtual"' && trains --dtype bfloat16 && same_bits "$bits"
+}
+
+experts() {
+  world ep=1 && trains --experts 3
+  alone=$output
+  world ep=4 && trains --experts 3 && near "$alone" # One rank has no expert.
+  world ep=2 && trains --experts 3 && near "$alone"
+  bits=$(hash)
+  world dp=2,ep=2 && trains --experts 3 && same_bits "$bits"
+  world fsdp=2,ep=2 '"backend": "tcp"' && trains --experts 3 && same_bits "$bits"
+  world fsdp=2,ep=4 && trains --experts 3 --batch 11 --zero 2 && near "$alone"
+  world dp=2,fsdp=2,pp=2,tp=2,cp=2,ep=2 '"device": "virtual"'
+  trains --experts 3 --chunks 2 && near "$alone"
+
+  options=(--model model.json --data text --batch 11 --log-every 1 --learning-rate 0.01 --experts 3)
+  world fsdp=2,ep=2 && trains --steps 1 --checkpoint run
+  world ep=4,tp=2 && trains --steps 3 --checkpoint run && says resumed_step=1 && near "$alone"
+}
+
+errors() {
+  world zp=2 && refuses && says 'the mesh has the axis "zp"'
+  world pp=3 && refuses --chunks 2 && says '4 layers are too few for 3 stages of 2 chunks'
+  world cp=3 && refuses && says '"cp" must divide --seq'
+  world ep=3 && refuses && says '--micro-batches must be 3 times a power of two, but it is 8'
+  world dp=1
+  refuses --model absent && says 'absent: it cannot be read'
+  refuses --data text --seq 65 && says 'only 64 positions'
+  refuses --data text --batch 2000 && says 'the data has 2005 tokens, but a batch needs 2064'
+  refuses --tokens text && says 'its size is odd'
+  echo 123 >ids && refuses --tokens ids && says 'token 0 is 12849'
+  sed 's/}/, "activation_function": "relu"}/' model.json >relu.json
+  refuses --model relu.json && says '"activation_function" must be "gelu_new"'
+}
+
+"$part"
+echo "all passed"
