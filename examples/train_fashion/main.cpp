@@ -12,6 +12,7 @@
 #include "flags.hpp"
 #include "mlp.hpp"
 #include "report.hpp"
+#include "training.hpp"
 
 namespace {
 
@@ -83,29 +84,9 @@ train::Parameters whole_model(const Strategy& strategy) {
   return all;
 }
 
-/// Loads the latest checkpoint, if there is one. Returns the number of steps that are done.
-std::int64_t resume(const ProcessGroup& world, train::Checkpoints& checkpoints,
-                    const train::State& state, std::int64_t steps) {
-  const std::optional<std::int64_t> done = checkpoints.load_latest(state);
-  if (done > steps) {
-    throw std::runtime_error(
-        fmt::format("the checkpoint is at step {}, past the {} steps in all", *done, steps));
-  }
-  if (done && world.rank() == 0) print_line(fmt::format("resumed_step={}", *done));
-  return done.value_or(0);
-}
-
-/// Returns the rank's device, unless that is a real GPU, which cannot run the model's host code.
-Device model_device(const ProcessGroup& world) {
-  if (world.device().kind != Device::Kind::Cuda) return world.device();
-  if (world.rank() == 0)
-    fmt::print(stderr, "The model's kernels are host code, so its tensors stay on the host.\n");
-  return Device::cpu();
-}
-
 /// What each rank runs.
 void train_rank(ProcessGroup& world, const Fashion& data, const Options& options) {
-  const Device device = model_device(world);
+  const Device device = device_for_host_code(world);
   const Strategy strategy =
       (options.strategy == "sharded" ? sharded : replicated)(world, device, options.seed);
   train::Replicas& replicas = *strategy.replicas;
@@ -120,7 +101,7 @@ void train_rank(ProcessGroup& world, const Fashion& data, const Options& options
   state.add(optimizer.state()).add(sampler.state()).add_rank_random(world);
   std::optional<train::Checkpoints> checkpoints;
   if (!options.checkpoint.empty()) checkpoints.emplace(world, options.checkpoint);
-  std::int64_t done = checkpoints ? resume(world, *checkpoints, state, steps) : 0;
+  std::int64_t done = checkpoints ? resume(world, *checkpoints, state, steps).value_or(0) : 0;
 
   for (Progress progress(steps, sampler.steps_per_epoch(), done); done < steps;) {
     const Tensor loss = Tensor::zeros({1}, DType::Float64, device).named("loss");
@@ -149,7 +130,9 @@ void train_rank(ProcessGroup& world, const Fashion& data, const Options& options
   }
   if (!options.has_values) return;
   const train::Parameters model = whole_model(strategy);
-  if (world.rank() == 0) print_result(mlp::accuracy(model, data.test), model);
+  if (world.rank() != 0) return;
+  print_line(fmt::format("test_accuracy={:.4f} weights={}", mlp::accuracy(model, data.test),
+                         sha256_of(model)));
 }
 
 }  // namespace

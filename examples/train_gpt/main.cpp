@@ -1,6 +1,6 @@
-// Trains GPT-2, with any mix of the kinds of parallelism that layout.hpp lists. The weights come out
-// the same, bit for bit, on every backend and for any number of data-parallel ranks. A virtual GPU
-// gives the same weights, and predicts time and memory. The device "meta" only predicts them.
+// Trains GPT-2, with any mix of the kinds of parallelism that layout.hpp lists. The weights come
+// out the same, bit for bit, on every backend and for any number of data-parallel ranks. A virtual
+// GPU gives the same weights, and predicts time and memory. The device "meta" only predicts them.
 
 #include <fmt/format.h>
 
@@ -69,7 +69,7 @@ Job prepare(const Options& given) {
   if (job.is_pretrained && options.tokens.empty() && job.sizes.vocabulary != gpt::kBytes)
     throw std::runtime_error("this model's tokens are not bytes, so give its ids with --tokens");
   const std::int64_t needed = options.seq + options.batch;
-  job.tokens = !job.has_values ? gpt::Tokens(needed)
+  job.tokens = !job.has_values          ? gpt::Tokens(needed)
                : options.tokens.empty() ? gpt::read_tokens(options.text, 1, job.sizes.vocabulary)
                                         : gpt::read_tokens(options.tokens, 2, job.sizes.vocabulary);
   if (std::ssize(job.tokens) < needed) {
@@ -97,13 +97,16 @@ gpt::Settings settings_of(const ProcessGroup& world, const Job& job) {
                          .tree_order = options.tree_order == "on",
                          .zero = static_cast<int>(options.zero),
                          .chunks = static_cast<int>(options.chunks)};
-  if (job.has_values && !job.is_pretrained) settings.initial = std::bind_front(initial_values, world);
+  if (job.has_values && !job.is_pretrained)
+    settings.initial = std::bind_front(initial_values, world);
   return settings;
 }
 
 /// Some of Hugging Face's files have a prefix on every name.
-void load_pretrained(const ProcessGroup& world, const std::string& folder, const train::State& state) {
-  const bool prefixed = std::ranges::count(train::safetensors_names(folder), "transformer.wte.weight") > 0;
+void load_pretrained(const ProcessGroup& world, const std::string& folder,
+                     const train::State& state) {
+  const bool prefixed =
+      std::ranges::count(train::safetensors_names(folder), "transformer.wte.weight") > 0;
   train::load_safetensors(world, folder, train::State().add(state, prefixed ? "transformer." : ""));
 }
 
@@ -137,7 +140,8 @@ std::map<std::string, Tensor> train_rank(const ProcessGroup& world, const Job& j
   if (!options.checkpoint.empty()) checkpoints.emplace(world, options.checkpoint);
   const std::optional<std::int64_t> resumed =
       checkpoints ? resume(world, *checkpoints, state, options.steps) : std::nullopt;
-  if (!resumed && job.is_pretrained) load_pretrained(world, options.model, model.replicas().state());
+  if (!resumed && job.is_pretrained)
+    load_pretrained(world, options.model, model.replicas().state());
   if (!resumed && checkpoints) checkpoints->start_save(0, state);
 
   std::chrono::nanoseconds step_time{};
@@ -160,7 +164,8 @@ std::map<std::string, Tensor> train_rank(const ProcessGroup& world, const Job& j
     const double mean = sum_across(world, loss.to_vector<double>()[0]) /
                         static_cast<double>(tokens * layout.mesh["tp"].size());
     if (world.rank() == 0)
-      print_line(fmt::format("step={}/{} loss={:.6f} norm={:.6f}", step, options.steps, mean, guard.norm()));
+      print_line(fmt::format("step={}/{} loss={:.6f} norm={:.6f}", step, options.steps, mean,
+                             guard.norm()));
   }
   if (checkpoints) checkpoints->wait();
   if (settings.device.kind == Device::Kind::Virtual) print_prediction(world, step_time);
@@ -171,7 +176,8 @@ void finish(const Job& job, const gpt::Trained& trained) {
   const Options& options = job.options;
   if (const fs::path folder = options.export_folder; !folder.empty()) {
     fs::create_directories(folder);
-    train::export_checkpoint(options.checkpoint, folder / "model.safetensors", {.weights_only = true});
+    train::export_checkpoint(options.checkpoint, folder / "model.safetensors",
+                             {.weights_only = true});
     job.sizes.write_config(folder / "config.json");
   }
   if (!options.logits.empty()) write_logits(trained, job.tokens, options.seq, options.logits);
@@ -190,7 +196,8 @@ int main(int argc, char** argv) {
             "tiny, gpt2, gpt2-xl, gpt3-175b or a config.json; or a Hugging Face folder to load");
   flags.add("--data", o.text, "A text file, whose bytes are the tokens");
   flags.add("--tokens", o.tokens, "A file of 16-bit token ids, in place of the text");
-  flags.add("--steps", o.steps, "Stop after this many steps in all (default: 500, under meta 3)", 0);
+  flags.add("--steps", o.steps, "Stop after this many steps in all (default: 500, under meta 3)",
+            0);
   flags.add("--seq", o.seq, "The tokens in a sequence (default: the model's positions)", 1);
   flags.add("--batch", o.batch, "The sequences in a step, over all ranks", 1, 1 << 24);
   flags.add("--micro-batches", o.micro_batches, "The parts of a step, over all ranks", 1, 1 << 24);
@@ -198,7 +205,8 @@ int main(int argc, char** argv) {
   flags.add("--dtype", o.dtype, "The type of weights and activations", {"float32", "bfloat16"});
   flags.add("--zero", o.zero, "The stage of ZeRO along fsdp", 1, 3);
   flags.add("--chunks", o.chunks, "The interleaved chunks on each stage of pp", 1, 1 << 10);
-  flags.add("--experts", o.experts, "The experts in each MLP (default: 4 if there is ep)", 1, 1 << 10);
+  flags.add("--experts", o.experts, "The experts in each MLP (default: 4 if there is ep)", 1,
+            1 << 10);
   flags.add("--tree-order", o.tree_order, "The same bits for any dp", {"on", "off"});
   flags.add("--shuffle", o.shuffle, "If off, sequences begin at token 0, 1, 2, ...", {"on", "off"});
   flags.add("--log-every", o.log_every, "Steps between two lines of progress", 1);

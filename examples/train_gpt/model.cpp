@@ -5,8 +5,8 @@
 #include <fmt/format.h>
 
 #include <bit>
-#include <rankwise/object.hpp>
 #include <ranges>
+#include <rankwise/object.hpp>
 
 namespace gpt {
 namespace {
@@ -62,9 +62,9 @@ Model::Model(const Sizes& sizes, const Layout& layout, const Settings& settings)
       settings_(settings),
       chunks_(chunks_of(sizes, layout, settings)),
       dense_(select(chunks_, false), layout.dense_replicas, layout, settings),
-      pipeline_(layout.mesh["pp"], train::interleaved_one_f_one_b(layout.mesh["pp"].size(),
-                                                                  replicas().rounds(),
-                                                                  settings.chunks)) {
+      pipeline_(layout.mesh["pp"],
+                train::interleaved_one_f_one_b(layout.mesh["pp"].size(), replicas().rounds(),
+                                               settings.chunks)) {
   if (sizes.experts == 0) return;
   Settings own = settings;
   own.micro_batches /= layout.mesh["ep"].size();

@@ -146,7 +146,8 @@ Output experts(Parallelism& with, Span p, const Hidden& in) {
             ep.dispatch(in.routing, d.x, din.rows);
             for (int e = 0; e < ep.local_experts(); ++e) {
               const auto own = [&](const Tensor& all) { return in.routing.rows_of(e, all); };
-              const Tensor dy = gate_backward(mlps[e].y, own(in.gates), own(din.rows), own(din.gates));
+              const Tensor dy =
+                  gate_backward(mlps[e].y, own(in.gates), own(din.rows), own(din.gates));
               own(din.rows).copy_from(mlps[e].backward(q.subspan(4 * e), dy));
             }
             return din;
@@ -174,7 +175,8 @@ Output position_embedding(Span p, const Tensor& positions, const Tensor& x) {
 Output head(Parallelism& with, Span p, const Batch& batch, const Tensor& x, std::int64_t first) {
   const Tensor logits = input_gradient(x, p[0].value);
   if (!batch.targets) return {{logits}};
-  const Tensor statistics = with.tp_group.allgather(logit_statistics(logits, *batch.targets, first));
+  const Tensor statistics =
+      with.tp_group.allgather(logit_statistics(logits, *batch.targets, first));
   cross_entropy(logits, *batch.targets, first, statistics, batch.loss);
   return {{}, [&with, x, dlogits = logits](Span q, const Hidden& /*none*/) {
             const Tensor dx = linear(dlogits, q[0].value);
@@ -225,12 +227,14 @@ void add_layer(std::vector<Module>& modules, const std::string& name, const Size
                        }});
     return;
   }
-  modules.push_back({name + ".router",
-                     ln_2 + std::vector<Weight>{{name + ".mlp.router.weight", {s.width, s.experts}}},
-                     [=](Span p, const Batch&, const Hidden& in) { return router(*with, p, in.x); }});
+  modules.push_back(
+      {name + ".router",
+       ln_2 + std::vector<Weight>{{name + ".mlp.router.weight", {s.width, s.experts}}},
+       [=](Span p, const Batch&, const Hidden& in) { return router(*with, p, in.x); }});
   std::vector<Weight> own;
   for (int e = 0; e < with->ep->local_experts(); ++e)
-    own = own + mlp_weights(fmt::format("{}.mlp.experts.{}", name, with->ep->first_expert() + e), s);
+    own =
+        own + mlp_weights(fmt::format("{}.mlp.experts.{}", name, with->ep->first_expert() + e), s);
   modules.push_back({name + ".experts", own,
                      [=](Span p, const Batch&, const Hidden& in) { return experts(*with, p, in); },
                      Module::Kind::Experts});

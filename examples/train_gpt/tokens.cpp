@@ -14,7 +14,8 @@ Tokens read_tokens(const std::string& file, int bytes_each, std::int64_t vocabul
     return std::runtime_error(fmt::format("{}: {}", file, why));
   };
   std::ifstream stream(file, std::ios::binary);
-  if (!stream || std::filesystem::is_directory(file)) throw refuse("it is no file that can be read");
+  if (!stream || std::filesystem::is_directory(file))
+    throw refuse("it is no file that can be read");
   const std::vector<unsigned char> bytes(std::istreambuf_iterator<char>(stream), {});
   if (bytes.size() % bytes_each != 0) throw refuse("its size is odd, so it has no 16-bit tokens");
   Tokens tokens(bytes.size() / bytes_each);
@@ -22,7 +23,8 @@ Tokens read_tokens(const std::string& file, int bytes_each, std::int64_t vocabul
     tokens[i] = bytes_each == 1 ? bytes[i]
                                 : static_cast<std::uint16_t>(bytes[2 * i] | bytes[2 * i + 1] << 8);
     if (tokens[i] >= vocabulary)
-      throw refuse(fmt::format("token {} is {}, past the model's {} ids", i, tokens[i], vocabulary));
+      throw refuse(
+          fmt::format("token {} is {}, past the model's {} ids", i, tokens[i], vocabulary));
   }
   return tokens;
 }
