@@ -9,10 +9,10 @@ echo '{"n_layer": 5, "n_embd": 20, "n_head": 5, "n_inner": 23, "n_positions": 6,
 seq 1000 1400 >text
 options=(--model model.json --data text --batch 11 --steps 3 --log-every 1 --learning-rate 0.01)
 
-# world MESH [KEYS]: writes world.json. MESH is such as "dp=2,tp=2".
+# world MESH [BACKEND [DEVICE]]: writes world.json. MESH is such as "dp=2,tp=2".
 world() {
   local axes=${1//=/\": }
-  echo "{\"world_size\": $(($(sed 's/[a-z]*=//g; s/,/*/g' <<<"$1"))), \"mesh\": {\"${axes//,/, \"}} ${2:+, $2}}" >world.json
+  echo "{\"world_size\": $(($(sed 's/[a-z]*=//g; s/,/*/g' <<<"$1"))), \"mesh\": {\"${axes//,/, \"}}, \"backend\": \"${2:-sim}\", \"device\": \"${3:-cpu}\"}" >world.json
 }
 trains() { exits 0 "$rankwise" run --config world.json -- "$gpt" "${options[@]}" "$@"; }
 refuses() { exits 1 "$gpt" --config world.json "$@"; }
@@ -30,20 +30,20 @@ dense() {
   world dp=1 && trains
   alone=$output bits=$(hash)
   for mesh in dp=3 dp=2,fsdp=2; do world $mesh && trains && same_bits "$bits"; done
-  world fsdp=3 '"backend": "tcp"' && trains --zero 1 && same_bits "$bits"
-  world dp=2 '"device": "virtual"' && trains --chunks 2 && same_bits "$bits"
+  world fsdp=3 tcp && trains --zero 1 && same_bits "$bits"
+  world dp=2 sim virtual && trains --chunks 2 && same_bits "$bits"
   for mesh in pp=3 tp=3 cp=3 cp=2,tp=2,dp=2; do world $mesh && trains && near "$alone"; done
 
   world pp=2,tp=2,cp=2 && trains && near "$alone"
   bits=$(hash)
-  world pp=2,tp=2,cp=2,dp=2 '"device": "virtual"' && trains --chunks 2 && same_bits "$bits"
+  world pp=2,tp=2,cp=2,dp=2 sim virtual && trains --chunks 2 && same_bits "$bits"
   world fsdp=2,pp=2 && trains
   bits=$(hash)
   for zero in 1 2 3; do trains --chunks 2 --zero $zero && same_bits "$bits"; done
 
   world dp=1 && trains --dtype bfloat16 && near "$alone" 2e-2
   bits=$(hash)
-  world fsdp=2 '"device": "virtual"' && trains --dtype bfloat16 && same_bits "$bits"
+  world fsdp=2 sim virtual && trains --dtype bfloat16 && same_bits "$bits"
 }
 
 experts() {
@@ -53,9 +53,9 @@ experts() {
   world ep=2 && trains --experts 3 && near "$alone"
   bits=$(hash)
   world dp=2,ep=2 && trains --experts 3 && same_bits "$bits"
-  world fsdp=2,ep=2 '"backend": "tcp"' && trains --experts 3 && same_bits "$bits"
-  world fsdp=2,ep=4 && trains --experts 3 --batch 11 --zero 2 && near "$alone"
-  world dp=2,fsdp=2,pp=2,tp=2,cp=2,ep=2 '"device": "virtual"'
+  world fsdp=2,ep=2 tcp && trains --experts 3 && same_bits "$bits"
+  world fsdp=2,ep=4 && trains --experts 3 --zero 2 && near "$alone"
+  world dp=2,fsdp=2,pp=2,tp=2,cp=2,ep=2 sim virtual
   trains --experts 3 --chunks 2 && near "$alone"
 
   options=(--model model.json --data text --batch 11 --log-every 1 --learning-rate 0.01 --experts 3)
