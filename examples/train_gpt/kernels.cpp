@@ -57,8 +57,10 @@ class Floats {
 /// Queues a kernel, unless it has nothing to write. Empty tensors are left out of its declaration.
 void launch(rankwise::Kernel kernel, const std::function<void(Floats&)>& body,
             const rankwise::CallSite& site = std::source_location::current()) {
-  [[maybe_unused]] static const bool pinned = [] {  // The bits of a product depend on these sizes.
-    Eigen::setCpuCacheSizes(32 << 10, 512 << 10, 8 << 20);
+  // The bits of a product depend on these sizes. A small first cache makes Eigen add its terms in
+  // short runs, which rounds less.
+  [[maybe_unused]] static const bool pinned = [] {
+    Eigen::setCpuCacheSizes(4 << 10, 512 << 10, 8 << 20);
     return true;
   }();
   const auto is_empty = [](const Tensor& x) { return x.numel() == 0; };

@@ -56,7 +56,7 @@ ProcessGroup join_in_order(const ProcessGroup& world, const Mesh& mesh,
 // With "ep" slowest, the same micro-batches meet at an expert however many ranks "dp" has.
 Layout::Layout(const ProcessGroup& world, const std::vector<Mesh::Axis>& axes)
     : mesh(world, with_all_axes(axes)),
-      is_sharded(has_axis(axes, "fsdp")),
+      is_sharded(has_axis(axes, "fsdp") || mesh["cp"].size() > 1),
       dense_replicas(join_in_order(world, mesh, {"ep", "dp", "fsdp", "cp"})),
       expert_replicas(join_in_order(world, mesh, {"dp", "fsdp", "cp"})) {}
 

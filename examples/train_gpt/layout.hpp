@@ -5,7 +5,7 @@
 //   "fsdp"  shares out the batch, and shards the weights
 //   "pp"    shares out the layers
 //   "tp"    shares out the heads, the MLPs' width and the vocabulary
-//   "cp"    shares out each sequence's tokens
+//   "cp"    shares out each sequence's tokens, and shards the weights
 //   "ep"    shares out the batch and the experts
 
 #pragma once

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
 #include <filesystem>
 #include <rankwise/rankwise.hpp>
 #include <rankwise/train.hpp>
@@ -35,7 +36,7 @@ struct Options {
   std::string dtype = "float32";
   std::string tree_order = "on";
   std::string shuffle = "on";
-  std::int64_t log_every = 25;
+  std::int64_t log_every = 50;
   std::string checkpoint;
   std::int64_t checkpoint_every = 100;
   std::string export_folder;
@@ -56,9 +57,9 @@ Job prepare(const Options& given) {
   Job job{given, given.config.empty() ? Config::from_environment() : Config::load(given.config),
           gpt::Sizes::of(given.model)};
   Options& options = job.options;
-  if (options.steps < 0) options.steps = job.has_values ? 500 : 3;
+  if (options.steps < 0) options.steps = job.has_values ? 700 : 3;
   if (options.seq < 0) options.seq = job.sizes.positions;
-  if (options.learning_rate < 0) options.learning_rate = options.model == "tiny" ? 3e-3 : 1e-4;
+  if (options.learning_rate < 0) options.learning_rate = options.model == "tiny" ? 2e-3 : 1e-4;
   const bool has_ep = std::ranges::count(job.config.mesh, "ep", &Mesh::Axis::name) > 0;
   job.sizes.experts = options.experts > 0 ? options.experts : has_ep ? 4 : 0;
 
@@ -80,12 +81,13 @@ Job prepare(const Options& given) {
 }
 
 /// Returns a weight's first values, which depend only on its name and on the config's seed.
-Tensor initial_values(const ProcessGroup& world, const gpt::Weight& weight) {
+Tensor initial_values(const ProcessGroup& world, std::int64_t width, const gpt::Weight& weight) {
   if (weight.name.ends_with(".bias")) return Tensor::zeros(weight.whole);
   Tensor values = Tensor::full(weight.whole, 1.0F);
   if (weight.whole.size() == 1) return values;  // It is a norm's.
   Random random = keyed_random(world, weight.name);
-  for (float& x : values.values<float>()) x = static_cast<float>(0.02 * random.normal());
+  const double deviation = 0.02 * std::sqrt(768.0 / static_cast<double>(width));
+  for (float& x : values.values<float>()) x = static_cast<float>(deviation * random.normal());
   return values;
 }
 
@@ -98,7 +100,7 @@ gpt::Settings settings_of(const ProcessGroup& world, const Job& job) {
                          .zero = static_cast<int>(options.zero),
                          .chunks = static_cast<int>(options.chunks)};
   if (job.has_values && !job.is_pretrained)
-    settings.initial = std::bind_front(initial_values, world);
+    settings.initial = std::bind_front(initial_values, world, job.sizes.width);
   return settings;
 }
 
@@ -181,8 +183,10 @@ void finish(const Job& job, const gpt::Trained& trained) {
     job.sizes.write_config(folder / "config.json");
   }
   if (!options.logits.empty()) write_logits(trained, job.tokens, options.seq, options.logits);
-  if (job.sizes.vocabulary == gpt::kBytes)
-    print_line("sample=" + sample(trained, {job.tokens.begin(), job.tokens.begin() + options.seq}));
+  if (job.sizes.vocabulary == gpt::kBytes) {
+    const auto middle = job.tokens.begin() + (std::ssize(job.tokens) - options.seq) / 2;
+    print_line("sample=" + sample(trained, {middle, middle + options.seq}));
+  }
   print_line("weights=" + hash_of(trained));
 }
 
@@ -196,12 +200,12 @@ int main(int argc, char** argv) {
             "tiny, gpt2, gpt2-xl, gpt3-175b or a config.json; or a Hugging Face folder to load");
   flags.add("--data", o.text, "A text file, whose bytes are the tokens");
   flags.add("--tokens", o.tokens, "A file of 16-bit token ids, in place of the text");
-  flags.add("--steps", o.steps, "Stop after this many steps in all (default: 500, under meta 3)",
+  flags.add("--steps", o.steps, "Stop after this many steps in all (default: 700, under meta 3)",
             0);
   flags.add("--seq", o.seq, "The tokens in a sequence (default: the model's positions)", 1);
   flags.add("--batch", o.batch, "The sequences in a step, over all ranks", 1, 1 << 24);
   flags.add("--micro-batches", o.micro_batches, "The parts of a step, over all ranks", 1, 1 << 24);
-  flags.add("--learning-rate", o.learning_rate, "AdamW's (default: 3e-3 for tiny, or else 1e-4)");
+  flags.add("--learning-rate", o.learning_rate, "AdamW's (default: 2e-3 for tiny, or else 1e-4)");
   flags.add("--dtype", o.dtype, "The type of weights and activations", {"float32", "bfloat16"});
   flags.add("--zero", o.zero, "The stage of ZeRO along fsdp", 1, 3);
   flags.add("--chunks", o.chunks, "The interleaved chunks on each stage of pp", 1, 1 << 10);

@@ -43,8 +43,10 @@ Weights::Weights(const std::vector<Module>& modules, const rankwise::ProcessGrou
 
   const int context = layout.mesh["cp"].size();
   if (layout.is_sharded) {
+    // From ZeRO 2 on, the sum over "cp" comes before those over micro-batches, whatever "dp" is.
+    const int zero = std::max(settings.zero, context > 1 && settings.tree_order ? 2 : 1);
     sharded_.emplace(group, units, initialize,
-                     train::ShardingOptions{.sharding = static_cast<train::Sharding>(settings.zero),
+                     train::ShardingOptions{.sharding = static_cast<train::Sharding>(zero),
                                             .shard_size = layout.mesh["fsdp"].size() * context,
                                             .device = settings.device,
                                             .micro_batches = settings.micro_batches,

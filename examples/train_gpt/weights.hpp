@@ -15,7 +15,7 @@ struct Settings {
   rankwise::DType dtype = rankwise::DType::Float32;
   int micro_batches = 1;
   bool tree_order = true;
-  int zero = 3;    // The stage of ZeRO, if the mesh has "fsdp".
+  int zero = 3;    // The stage of ZeRO, if the layout is sharded.
   int chunks = 1;  // The pieces of the model on each stage.
   /// Returns a weight's first values, whole, in float32 on the host. Without it, they are zero.
   std::function<Tensor(const Weight&)> initial;

@@ -28,8 +28,9 @@ def train_gpt(folder, mesh, flags):
 
 
 def logits_of(model, ids):
+    """It computes in float64. In float32, PyTorch's own logits are over 1e-4 from these."""
     with torch.no_grad():
-        return model(torch.tensor([ids])).logits.flatten()
+        return model.double()(torch.tensor([ids])).logits.flatten().float()
 
 
 @pytest.fixture(scope="module")
