@@ -1,5 +1,5 @@
-// Implements the kernels with Eigen. Each declares its name, what it reads, what it writes and its
-// operations, from which a virtual GPU finds races and predicts time. All compute in float32.
+// Implements the kernels with Eigen. Each declares its name, what it reads, what it writes and what
+// it computes, from which a virtual GPU finds races and predicts time. All compute in float32.
 
 #include "kernels.hpp"
 
@@ -16,6 +16,7 @@ namespace {
 using Eigen::Index;
 using rankwise::BFloat16;
 using rankwise::DType;
+using rankwise::Kernel;
 using Matrix = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 using Row = Eigen::Array<float, 1, Eigen::Dynamic>;
 
@@ -27,7 +28,6 @@ Index rows_of(const Tensor& x) { return x.shape()[0]; }
 Index columns_of(const Tensor& x) {
   return std::accumulate(x.shape().begin() + 1, x.shape().end(), Index{1}, std::multiplies());
 }
-double product_flops(Index m, Index n, Index k) { return 2 * static_cast<double>(m * n * k); }
 
 /// Shows a kernel's tensors as float32. One in bfloat16 is widened into a copy.
 class Floats {
@@ -55,7 +55,7 @@ class Floats {
 };
 
 /// Queues a kernel, unless it has nothing to write. Empty tensors are left out of its declaration.
-void launch(rankwise::Kernel kernel, const std::function<void(Floats&)>& body,
+void launch(Kernel kernel, const std::function<void(Floats&)>& body,
             const rankwise::CallSite& site = std::source_location::current()) {
   // The bits of a product depend on these sizes. A small first cache makes Eigen add its terms in
   // short runs, which rounds less.
@@ -120,6 +120,16 @@ std::vector<Head> heads_of(const Attention& a) {
   return heads;
 }
 
+Kernel::Attention pass_of(const Attention& a, bool backward) {
+  return {rows_of(a.q) / a.length,
+          columns_of(a.log_sums),
+          a.length,
+          a.length,
+          a.head_size,
+          true,
+          backward};
+}
+
 }  // namespace
 
 Tensor zeros(std::int64_t rows, std::int64_t columns, const Tensor& like) {
@@ -137,25 +147,26 @@ Tensor add(const Tensor& y, const Tensor& x) {
 
 Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias) {
   const Tensor y = zeros(rows_of(x), columns_of(w), x);
-  const double flops = product_flops(rows_of(x), rows_of(w), columns_of(w));
-  launch({"linear", {x, w, bias}, {y}, flops}, [&](Floats& m) {
-    if (bias.numel() > 0) m(y).rowwise() = m.flat(bias).matrix();
-    m(y).noalias() += m(x) * m(w);
-  });
+  const Kernel::Product product{rows_of(x), columns_of(w), rows_of(w)};
+  launch({.name = "linear", .reads = {x, w, bias}, .writes = {y}, .computes = product},
+         [&](Floats& m) {
+           if (bias.numel() > 0) m(y).rowwise() = m.flat(bias).matrix();
+           m(y).noalias() += m(x) * m(w);
+         });
   return y;
 }
 
 Tensor input_gradient(const Tensor& dy, const Tensor& w) {
   const Tensor dx = zeros(rows_of(dy), rows_of(w), dy);
-  const double flops = product_flops(rows_of(dy), rows_of(w), columns_of(w));
-  launch({"input gradient", {dy, w}, {dx}, flops},
+  const Kernel::Product product{rows_of(dy), rows_of(w), columns_of(w)};
+  launch({.name = "input gradient", .reads = {dy, w}, .writes = {dx}, .computes = product},
          [&](Floats& m) { m(dx).noalias() += m(dy) * m(w).transpose(); });
   return dx;
 }
 
 void weight_gradient(const Tensor& x, const Tensor& dy, const Tensor& dw, const Tensor& dbias) {
-  const double flops = product_flops(rows_of(x), rows_of(dw), columns_of(dw));
-  launch({"weight gradient", {x, dy}, {dw}, flops},
+  const Kernel::Product product{rows_of(dw), columns_of(dw), rows_of(x)};
+  launch({.name = "weight gradient", .reads = {x, dy}, .writes = {dw}, .computes = product},
          [&](Floats& m) { m(dw).noalias() = m(x).transpose() * m(dy); });
   launch({"bias gradient", {dy}, {dbias}}, [&](Floats& m) {
     m.flat(dbias).setZero();
@@ -165,7 +176,9 @@ void weight_gradient(const Tensor& x, const Tensor& dy, const Tensor& dw, const 
 
 Tensor layer_norm(const Tensor& x, const Tensor& w, const Tensor& bias) {
   const Tensor y = zeros_like(x);
-  launch({"norm", {x, w, bias}, {y}}, [&](Floats& m) {
+  const Kernel kernel{
+      .name = "norm", .reads = {x, w, bias}, .writes = {y}, .computes = Kernel::Normalization()};
+  launch(kernel, [&](Floats& m) {
     Row unit;
     for (Index i = 0; i < rows_of(x); ++i) {
       normalize(m.row(x, i), unit);
@@ -178,7 +191,11 @@ Tensor layer_norm(const Tensor& x, const Tensor& w, const Tensor& bias) {
 Tensor layer_norm_backward(const Tensor& x, const Tensor& w, const Tensor& dy, const Tensor& dw,
                            const Tensor& dbias) {
   const Tensor dx = zeros_like(x);
-  launch({"norm backward", {x, w, dy}, {dx, dw, dbias}}, [&](Floats& m) {
+  const Kernel kernel{.name = "norm backward",
+                      .reads = {x, w, dy},
+                      .writes = {dx, dw, dbias},
+                      .computes = Kernel::Normalization()};
+  launch(kernel, [&](Floats& m) {
     Row unit;
     Row dunit;
     for (Index i = 0; i < rows_of(x); ++i) {
@@ -251,8 +268,11 @@ Attention::Attention(const Tensor& queries, std::int64_t sequence_length, std::i
 
 void Attention::forward(const Tensor& kv, bool first, bool later) const {
   const float scale = 1 / std::sqrt(static_cast<float>(head_size));
-  const double flops = 2 * product_flops(rows_of(q), length, columns_of(q));
-  launch({"attention", {q, kv}, {y, log_sums}, flops}, [&](Floats& m) {
+  const Kernel kernel{.name = "attention",
+                      .reads = {q, kv},
+                      .writes = {y, log_sums},
+                      .computes = pass_of(*this, false)};
+  launch(kernel, [&](Floats& m) {
     Matrix p;
     for (const Head& head : heads_of(*this)) {
       p.noalias() = scale * head.of(m(q)) * head.of(m(kv)).transpose();
@@ -277,8 +297,11 @@ void Attention::forward(const Tensor& kv, bool first, bool later) const {
 void Attention::backward(const Tensor& kv, bool later, const Tensor& dy, const Tensor& dq,
                          const Tensor& dkv) const {
   const float scale = 1 / std::sqrt(static_cast<float>(head_size));
-  const double flops = 5 * product_flops(rows_of(q), length, columns_of(q));
-  launch({"attention backward", {q, kv, y, log_sums, dy}, {dq, dkv}, flops}, [&](Floats& m) {
+  const Kernel kernel{.name = "attention backward",
+                      .reads = {q, kv, y, log_sums, dy},
+                      .writes = {dq, dkv},
+                      .computes = pass_of(*this, true)};
+  launch(kernel, [&](Floats& m) {
     Matrix p;
     Matrix dscores;
     for (const Head& head : heads_of(*this)) {
@@ -300,7 +323,11 @@ void Attention::backward(const Tensor& kv, bool later, const Tensor& dy, const T
 
 Tensor logit_statistics(const Tensor& logits, const Tensor& targets, std::int64_t first) {
   const Tensor statistics = Tensor::zeros({rows_of(logits), 2}, DType::Float32, logits.device());
-  launch({"logit statistics", {logits, targets}, {statistics}}, [&](Floats& m) {
+  const Kernel kernel{.name = "logit statistics",
+                      .reads = {logits, targets},
+                      .writes = {statistics},
+                      .computes = Kernel::Softmax()};
+  launch(kernel, [&](Floats& m) {
     for (Index i = 0; i < rows_of(logits); ++i) m(statistics)(i, 0) = log_sum_exp(m.row(logits, i));
     for_each_id(targets, first, columns_of(logits),
                 [&](Index i, Index id) { m(statistics)(i, 1) = m(logits)(i, id); });

@@ -44,7 +44,7 @@ ProcessGroup join_in_order(const ProcessGroup& world, const Mesh& mesh,
     std::vector<int> longer;
     for (const int rank : ranks) {
       for (int i = 0; i < axis.size(); ++i)
-        longer.push_back(rank + axis.global_rank(i) - world.rank());
+        longer.push_back(rank + world.group_rank(axis.global_rank(i)).value() - world.rank());
     }
     ranks = std::move(longer);
   }

@@ -32,4 +32,8 @@ const std::vector<int>& global_ranks(const ProcessGroup& group) {
 
 bool is_simulated(const ProcessGroup& group) { return rank_of(group).simulated(); }
 
+bool has_absent_ranks(const ProcessGroup& group) {
+  return rank_of(group).helper_state().has_absent_ranks;
+}
+
 }  // namespace rankwise::detail

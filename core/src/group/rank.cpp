@@ -37,8 +37,10 @@ Rank::Rank(std::unique_ptr<CommunicationPrimitive> primitive, const Config& conf
       memory_in_flight_(simulated_ ? std::make_shared<MemoryInFlight>() : nullptr),
       training_checks_(simulator_ != nullptr ? simulator_->training_checks() : nullptr),
       placement_(place(config, rank)),
-      helper_state_{Random(config.seed).keyed("common"),
-                    Random(config.seed).keyed("rank").keyed(rank), config.mesh} {
+      helper_state_{
+          Random(config.seed).keyed("common"), Random(config.seed).keyed("rank").keyed(rank),
+          config.mesh,
+          simulated_ && !config.sim.play.empty() && config.sim.play.size() < world_ranks_->size()} {
   if (has_virtual_gpus(config)) placement_.device = virtual_gpu_;
   if (config.rank) process_identity_.emplace(identity());
 }

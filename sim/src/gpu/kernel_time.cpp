@@ -9,6 +9,24 @@ namespace {
 
 Work seconds_of_work(double seconds) { return std::chrono::duration<double>(seconds); }
 
+/// Returns what the model of kernels is to time. An empty product or attention only moves bytes.
+Workload workload_of(const Kernel& kernel, double bytes, DType dtype) {
+  if (const auto* p = std::get_if<Kernel::Product>(&kernel.computes);
+      p != nullptr && std::min({p->m, p->n, p->k}) > 0) {
+    return MatrixProduct{.m = p->m, .n = p->n, .k = p->k, .dtype = dtype, .alignment = 16};
+  }
+  if (const auto* a = std::get_if<Kernel::Attention>(&kernel.computes);
+      a != nullptr && std::min({a->sequences, a->heads, a->queries, a->keys, a->head_size}) > 0) {
+    return Attention{a->sequences, a->heads,  a->heads,    a->queries, a->keys,
+                     a->head_size, a->causal, a->backward, dtype};
+  }
+  if (std::holds_alternative<Kernel::Normalization>(kernel.computes))
+    return MemoryBound{bytes, MemoryBound::Kind::Normalization};
+  if (std::holds_alternative<Kernel::Softmax>(kernel.computes))
+    return MemoryBound{bytes, MemoryBound::Kind::Softmax};
+  return Roofline{kernel.flops, bytes, dtype};
+}
+
 }  // namespace
 
 double bytes_moved(std::span<const Access> accesses) {
@@ -20,7 +38,7 @@ double bytes_moved(std::span<const Access> accesses) {
 Work kernel_time(const Kernel& kernel, std::span<const Access> accesses, const KernelModel& model) {
   if (kernel.time) return *kernel.time;
   const DType dtype = accesses.empty() ? DType::Float32 : accesses.front().like.dtype();
-  return seconds_of_work(model.seconds(Roofline{kernel.flops, bytes_moved(accesses), dtype}));
+  return seconds_of_work(model.seconds(workload_of(kernel, bytes_moved(accesses), dtype)));
 }
 
 Time host_copy_time(std::size_t bytes, const KernelModel& model) {

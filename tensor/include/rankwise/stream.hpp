@@ -12,6 +12,7 @@
 #include <optional>
 #include <source_location>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "rankwise/tensor.hpp"
@@ -49,6 +50,20 @@ struct StridedAccess {
 
 /// What a piece of GPU work touches and costs. A virtual GPU finds races and predicts time from it.
 struct Kernel {
+  /// The product of an m × k matrix and a k × n matrix, whose rows are aligned to 16 bytes.
+  struct Product {
+    std::int64_t m, n, k;
+  };
+  /// A pass of fused attention, as in FlashAttention. `queries` and `keys` count one sequence's.
+  struct Attention {
+    std::int64_t sequences, heads, queries, keys, head_size;
+    bool causal, backward;
+  };
+  /// A pass of a layer norm or an RMS norm.
+  struct Normalization {};
+  /// A softmax over rows as long as a vocabulary.
+  struct Softmax {};
+
   // NOLINTBEGIN(readability-redundant-member-init): without these, -Wextra warns of each field that
   // a program leaves out.
   /// The name that errors and traces show.
@@ -61,6 +76,8 @@ struct Kernel {
   double flops = 0;
   /// If it is set, it is the kernel's time.
   std::optional<std::chrono::nanoseconds> time = std::nullopt;
+  /// What the kernel computes, if it is one of these. That gives a closer time than `flops` does.
+  std::variant<std::monostate, Product, Attention, Normalization, Softmax> computes = {};
   /// This field is no part of the interface.
   std::vector<detail::StridedAccess> strided = {};
   // NOLINTEND(readability-redundant-member-init)

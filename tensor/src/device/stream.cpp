@@ -48,6 +48,16 @@ void require_valid(const Kernel& kernel, const Device& device, const CallSite& s
   };
   if (!std::isfinite(kernel.flops) || kernel.flops < 0)
     refuse(fmt::format("its flops are {}, but must be finite and at least 0", kernel.flops));
+  const auto require_sizes = [&](std::initializer_list<std::int64_t> sizes) {
+    for (const std::int64_t size : sizes) {
+      if (size < 0 || size > std::int64_t{1} << 31)
+        refuse(fmt::format("it computes with a size of {}, but each must be from 0 to 2^31", size));
+    }
+  };
+  if (const auto* p = std::get_if<Kernel::Product>(&kernel.computes))
+    require_sizes({p->m, p->n, p->k});
+  if (const auto* a = std::get_if<Kernel::Attention>(&kernel.computes))
+    require_sizes({a->sequences, a->heads, a->queries, a->keys, a->head_size});
   if (kernel.time && (kernel.time->count() < 0 || *kernel.time > std::chrono::years(100)))
     refuse(fmt::format("its time is {} ns, but must be from 0 to 100 years", kernel.time->count()));
   for (const auto* tensors : {&kernel.reads, &kernel.writes}) {

@@ -9,6 +9,7 @@
 #include <map>
 
 #include "parameters/packing.hpp"
+#include "rankwise/detail/group/internal_group.hpp"
 #include "rankwise/detail/text.hpp"
 #include "util/collective_errors.hpp"
 
@@ -166,6 +167,7 @@ class OwnerSelector {
 
 std::vector<Ownership> assign_owners(const detail::HelperCall& call,
                                      const std::vector<NamedPiece>& named_pieces) {
+  if (detail::has_absent_ranks(call.group)) return {named_pieces.size(), Ownership{true, 1}};
   std::vector<std::string> gathered = call.gather(pack_pieces(named_pieces), 0);
   std::vector<std::string> answers;
   run_and_share_error(call, [&] {

@@ -38,7 +38,8 @@ inline std::uint64_t replica_term(const Ownership& ownership, std::uint64_t fing
 /// number of bytes. Returns the ownership of each of `named_pieces`.
 ///
 /// All members throw a MismatchError if they disagree on a tensor's dtype or shapes, if its
-/// pieces leave a gap or overlap, or if replicas have different fingerprints.
+/// pieces leave a gap or overlap, or if replicas have different fingerprints. Where the simulator
+/// plays only some ranks, the others' pieces are unknown, so each member owns all of its own.
 std::vector<Ownership> assign_owners(const detail::HelperCall& call,
                                      const std::vector<NamedPiece>& named_pieces);
 

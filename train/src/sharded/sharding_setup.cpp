@@ -7,6 +7,7 @@
 #include "parameters/trainable.hpp"
 #include "rankwise/detail/driver.hpp"
 #include "rankwise/detail/group/exact_reductions.hpp"
+#include "rankwise/groups.hpp"
 #include "rankwise/object.hpp"
 
 namespace rankwise::train {
@@ -70,12 +71,15 @@ ShardResources make_resources(const ProcessGroup& group, const std::vector<Unit>
                            .tree_order = options.tree_order,
                            .reduces_each_round = assignment_options.reduces_each_round};
   if (shard_size < group.size()) {
-    const auto split = [&](int color) {
-      const ProcessGroup part = group.split(color, 0, {}, site).value();
+    const auto split = [&](int first, int stride, int count) {
+      std::vector<int> members(count);
+      for (int i = 0; i < count; ++i) members[i] = first + i * stride;
+      const ProcessGroup part = new_group(group, members, {}, site).value();
       return options.tree_order ? detail::exact_reductions(part) : part;
     };
-    resources.shard_group = split(group.rank() / shard_size);
-    resources.replicate_group = split(group.rank() % shard_size);
+    resources.shard_group = split(group.rank() / shard_size * shard_size, 1, shard_size);
+    resources.replicate_group =
+        split(group.rank() % shard_size, shard_size, group.size() / shard_size);
   }
   const bool on_gpu = detail::is_gpu(resources.device);
   const detail::CollectiveMemory memory(resources.shard_group, on_gpu, site);

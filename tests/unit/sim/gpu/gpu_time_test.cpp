@@ -46,6 +46,31 @@ TEST_CASE("a kernel without a stated time follows the roofline") {
   });
 }
 
+TEST_CASE("a kernel that says what it computes takes the time that the model has for that") {
+  Config config = config_on(R"("h100")", 1);
+  config.device = "meta";
+  simulate(config, [&](ProcessGroup& world) {
+    const Tensor x = Tensor::zeros({1 << 26}, DType::BFloat16, world.device());
+    const auto check = [&](const decltype(Kernel::computes)& computes, const sim::Workload& work) {
+      const auto start = world.now();
+      Stream::current(world.device()).launch({.writes = {x}, .computes = computes}, {});
+      Stream::current(world.device()).synchronize();
+      CHECK(
+          static_cast<double>((world.now() - start).count()) ==
+          doctest::Approx(1e9 * sim::KernelModel(config.sim.cluster).seconds(work)).epsilon(1e-3));
+    };
+    using Kind = sim::MemoryBound::Kind;
+    check(Kernel::Product{4096, 50257, 768},
+          sim::MatrixProduct{.m = 4096, .n = 50257, .k = 768, .alignment = 8});
+    check(Kernel::Attention{8, 12, 1024, 2048, 64, true, false},
+          sim::Attention{8, 12, 12, 1024, 2048, 64, true, false});
+    check(Kernel::Normalization(), sim::MemoryBound{1 << 27, Kind::Normalization});
+    check(Kernel::Softmax(), sim::MemoryBound{1 << 27, Kind::Softmax});
+    check(Kernel::Product{768, 768, 0}, sim::MemoryBound{1 << 27});
+    CHECK_FAILS(UsageError, "a size of -1", check(Kernel::Product{1, -1, 1}, {}));
+  });
+}
+
 TEST_CASE("a call starts when all members' streams reach it, and no host waits for that") {
   on_both_gpus(2, [](ProcessGroup& world) {
     const Stream stream = Stream::current(world.device());

@@ -27,5 +27,7 @@ const std::vector<int>& global_ranks(const ProcessGroup& group);
 
 /// Returns whether the group runs on the simulator.
 bool is_simulated(const ProcessGroup& group);
+/// Returns whether the simulator plays only some ranks of the group's world.
+bool has_absent_ranks(const ProcessGroup& group);
 
 }  // namespace rankwise::detail

@@ -71,6 +71,8 @@ struct HelperState {
   /// The rank's own stream, as it was at the start.
   Random initial_random;
   std::vector<Mesh::Axis> mesh;
+  /// Whether Config::Sim::play leaves out some of the world's ranks.
+  bool has_absent_ranks = false;
   /// The stream that rank_random() returns.
   Random random = initial_random;
   /// The number of SameSeed objects that are alive.
