@@ -76,9 +76,9 @@ Way alone(const ProcessGroup& self, const gpt::Sizes& sizes, const gpt::Batch& b
 
 Way along(const char* axis, const ProcessGroup& world, const gpt::Sizes& sizes,
           const gpt::Batch& batch) {
-  const auto model = std::make_shared<gpt::Model>(
-      sizes, gpt::Layout(world, {{axis, -1}}),
-      gpt::Settings{.micro_batches = world.size(), .initial = initial_values});
+  const gpt::Settings settings{.micro_batches = world.size(), .initial = initial_values};
+  const auto model =
+      std::make_shared<gpt::Model>(sizes, gpt::Layout(world, {{axis, -1}}), settings);
   return {axis, world, model->replicas().parameters(),
           [=] { model->compute_gradients([&](int) { return batch; }); }};
 }

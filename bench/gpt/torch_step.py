@@ -30,6 +30,7 @@ def model_for(way: str, config: GPT2Config) -> torch.nn.Module:
 def main() -> None:
     config = GPT2Config.from_json_file(sys.argv[1])
     config.update({"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "use_cache": False})
+    config.bos_token_id = config.eos_token_id = None
     length, sequences, steps = map(int, sys.argv[2:])
     torch.set_num_threads(1)
     dist.init_process_group("gloo")

@@ -22,10 +22,9 @@ using Logits = std::function<Tensor(const Tokens&, std::int64_t start, std::int6
 
 void with_model(const Trained& trained, const std::function<void(const Logits&)>& use) {
   rankwise::simulate(1, [&](rankwise::ProcessGroup& world) {
-    const auto initial = [&](const Weight& w) {
-      return trained.weights.at(w.name).reshape(w.whole);
-    };
-    Model model(trained.sizes, Layout(world, {}), {.initial = initial});
+    Settings settings;
+    settings.initial = [&](const Weight& w) { return trained.weights.at(w.name).reshape(w.whole); };
+    Model model(trained.sizes, Layout(world, {}), settings);
     use([&](const Tokens& tokens, std::int64_t start, std::int64_t length) {
       return model.logits(batch_of(tokens, std::array{start}, length, world));
     });

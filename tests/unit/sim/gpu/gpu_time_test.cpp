@@ -1,6 +1,8 @@
 // Tests the clock of a virtual GPU. In these worlds an allreduce of 1000 bytes between two ranks
 // takes 3 ms, and a transfer takes 2 ms.
 
+#include "rankwise/detail/kernel_cost.hpp"
+#include "scratch.hpp"
 #include "virtual_worlds.hpp"
 
 namespace rankwise::test {
