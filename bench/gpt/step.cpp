@@ -8,6 +8,7 @@
 #include <fmt/format.h>
 
 #include <chrono>
+#include <cstring>
 #include <numeric>
 #include <ranges>
 #include <rankwise/rankwise.hpp>
@@ -56,10 +57,8 @@ Way alone(const ProcessGroup& self, const gpt::Sizes& sizes, const gpt::Batch& b
     }
   }
   return {"alone", self, all, [=] {
-            for (const train::Parameter& p : all) {  // The other gradients are overwritten.
-              if (p.value.shape().size() == 1 || p.name == "wpe.weight")
-                std::ranges::fill(p.gradient.values<float>(), 0);
-            }
+            for (const train::Parameter& p : all)
+              std::memset(p.gradient.data(), 0, p.gradient.bytes());
             std::vector<gpt::Backward> passes;
             gpt::Hidden hidden;
             for (const gpt::Module& module : modules) {
@@ -76,7 +75,9 @@ Way alone(const ProcessGroup& self, const gpt::Sizes& sizes, const gpt::Batch& b
 
 Way along(const char* axis, const ProcessGroup& world, const gpt::Sizes& sizes,
           const gpt::Batch& batch) {
-  const gpt::Settings settings{.micro_batches = world.size(), .initial = initial_values};
+  gpt::Settings settings;
+  settings.micro_batches = world.size();
+  settings.initial = initial_values;
   const auto model =
       std::make_shared<gpt::Model>(sizes, gpt::Layout(world, {{axis, -1}}), settings);
   return {axis, world, model->replicas().parameters(),

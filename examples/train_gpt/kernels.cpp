@@ -166,10 +166,9 @@ Tensor input_gradient(const Tensor& dy, const Tensor& w) {
 
 void weight_gradient(const Tensor& x, const Tensor& dy, const Tensor& dw, const Tensor& dbias) {
   const Kernel::Product product{rows_of(dw), columns_of(dw), rows_of(x)};
-  launch({.name = "weight gradient", .reads = {x, dy}, .writes = {dw}, .computes = product},
-         [&](Floats& m) { m(dw).noalias() = m(x).transpose() * m(dy); });
+  launch({.name = "weight gradient", .reads = {x, dy, dw}, .writes = {dw}, .computes = product},
+         [&](Floats& m) { m(dw).noalias() += m(x).transpose() * m(dy); });
   launch({"bias gradient", {dy}, {dbias}}, [&](Floats& m) {
-    m.flat(dbias).setZero();
     for (Index i = 0; i < rows_of(dy); ++i) m.flat(dbias) += m.row(dy, i);
   });
 }

@@ -2,6 +2,7 @@
 // stream of its tensors' device, which is the host or a virtual GPU. Tensors are float32 or
 // bfloat16, and activations have a row for each token. A variable `dx` is the gradient of the loss
 // by `x`.
+// Kernels add to the gradients of weights, which may be float32 when all else is bfloat16.
 
 #pragma once
 
@@ -22,7 +23,7 @@ Tensor add(const Tensor& y, const Tensor& x);
 Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias = {});
 /// Returns dy wᵀ.
 Tensor input_gradient(const Tensor& dy, const Tensor& w);
-/// Sets `dw` to xᵀ dy, and `dbias`, unless it is empty, to the sum of the rows of `dy`.
+/// Adds xᵀ dy to `dw`, and the rows of `dy` to `dbias`, unless that is empty.
 void weight_gradient(const Tensor& x, const Tensor& dy, const Tensor& dw, const Tensor& dbias = {});
 
 Tensor layer_norm(const Tensor& x, const Tensor& w, const Tensor& bias);
@@ -34,7 +35,6 @@ Tensor gelu_backward(const Tensor& x, const Tensor& dy);
 
 /// Looks up the Int32 `ids` in a table that begins with the id `first`. Other ids give zeros.
 Tensor embed(const Tensor& ids, const Tensor& table, std::int64_t first);
-/// Adds to `dtable`.
 void embed_backward(const Tensor& ids, const Tensor& dy, const Tensor& dtable, std::int64_t first);
 
 /// Returns a copy of the columns [begin, end).

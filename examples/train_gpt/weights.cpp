@@ -51,7 +51,8 @@ Weights::Weights(const std::vector<Module>& modules, const rankwise::ProcessGrou
                                             .device = settings.device,
                                             .micro_batches = settings.micro_batches,
                                             .tree_order = settings.tree_order,
-                                            .context_size = context});
+                                            .context_size = context,
+                                            .accumulate_in_place = !settings.tree_order});
     return;
   }
   Parameters all;

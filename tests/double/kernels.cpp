@@ -194,13 +194,14 @@ std::function<void()> emulate(const void* kernel, const void* job, int gpu, std:
                   detail::OrderKeyJob, detail::LargestJob, detail::SquaresJob, detail::RootJob,
                   ElementwiseJob<train::SgdUpdate, 2>, ElementwiseJob<train::SgdUpdate, 3>,
                   ElementwiseJob<train::AdamWUpdate, 4>, ElementwiseJob<train::MinusZero, 1>,
-                  ElementwiseJob<train::Mean, 1>, ElementwiseJob<train::Scale, 1>,
-                  ElementwiseJob<train::Fill, 1>, train::MasterJob<train::SgdUpdate, 0>,
-                  train::MasterJob<train::SgdUpdate, 1>, train::MasterJob<train::AdamWUpdate, 2>,
-                  train::BeginStepJob<train::SgdRule>, train::BeginStepJob<train::AdamWRule>,
-                  train::SetRateJob, train::AdmitJob, train::StridedCopyJob, train::FindNonzeroJob,
-                  train::CountBatchJob, train::ClearUsesJob, train::GatherRowsJob,
-                  train::SumRowsJob>(kernel, job, gpu, threads);
+                  ElementwiseJob<train::Mean, 1>, ElementwiseJob<train::MeanOf, 2>,
+                  ElementwiseJob<train::Scale, 1>, ElementwiseJob<train::Fill, 1>,
+                  train::MasterJob<train::SgdUpdate, 0>, train::MasterJob<train::SgdUpdate, 1>,
+                  train::MasterJob<train::AdamWUpdate, 2>, train::BeginStepJob<train::SgdRule>,
+                  train::BeginStepJob<train::AdamWRule>, train::SetRateJob, train::AdmitJob,
+                  train::StridedCopyJob, train::FindNonzeroJob, train::CountBatchJob,
+                  train::ClearUsesJob, train::GatherRowsJob, train::SumRowsJob>(kernel, job, gpu,
+                                                                                threads);
 }
 
 }  // namespace rankwise::test::gpus

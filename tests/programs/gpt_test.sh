@@ -40,6 +40,7 @@ dense() {
   world fsdp=2,pp=2 && trains
   bits=$(hash)
   for zero in 1 2 3; do trains --chunks 2 --zero $zero && same_bits "$bits"; done
+  world fsdp=3,pp=2 sim virtual && trains --chunks 2 --zero 1 --tree-order off && near "$alone"
 
   world dp=1 && trains --dtype bfloat16 && near "$alone" 2e-2
   bits=$(hash)

@@ -17,6 +17,7 @@ template const void* kernel_of<train::ElementwiseJob<train::SgdUpdate, 3>>();
 template const void* kernel_of<train::ElementwiseJob<train::AdamWUpdate, 4>>();
 template const void* kernel_of<train::ElementwiseJob<train::MinusZero, 1>>();
 template const void* kernel_of<train::ElementwiseJob<train::Mean, 1>>();
+template const void* kernel_of<train::ElementwiseJob<train::MeanOf, 2>>();
 template const void* kernel_of<train::ElementwiseJob<train::Scale, 1>>();
 template const void* kernel_of<train::ElementwiseJob<train::Fill, 1>>();
 template const void* kernel_of<train::MasterJob<train::SgdUpdate, 0>>();

@@ -13,7 +13,10 @@ Work seconds_of_work(double seconds) { return std::chrono::duration<double>(seco
 Workload workload_of(const Kernel& kernel, double bytes, DType dtype) {
   if (const auto* p = std::get_if<Kernel::Product>(&kernel.computes);
       p != nullptr && std::min({p->m, p->n, p->k}) > 0) {
-    return MatrixProduct{.m = p->m, .n = p->n, .k = p->k, .dtype = dtype, .alignment = 16};
+    const bool is_wider =
+        size_of(dtype) == 2 && !kernel.writes.empty() && kernel.writes[0].dtype() == DType::Float32;
+    return MatrixProduct{
+        .m = p->m, .n = p->n, .k = p->k, .dtype = dtype, .accumulates = is_wider, .alignment = 16};
   }
   if (const auto* a = std::get_if<Kernel::Attention>(&kernel.computes);
       a != nullptr && std::min({a->sequences, a->heads, a->queries, a->keys, a->head_size}) > 0) {

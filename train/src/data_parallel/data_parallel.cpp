@@ -204,15 +204,24 @@ class BucketSync : public detail::GradientSync {
   }
 
   void divide_sums(const Tensor& samples, const CallSite& at) override {
+    std::vector<Tensor> in_place;
     std::vector<Tensor> sums;
-    sums.reserve(buckets_.size());
-    for (const Bucket& bucket : buckets_) sums.push_back(bucket.flat);
-    divide_by_samples(sums, samples, at);
-    for (std::size_t i = parameters_.size(); i-- > 0;) {
+    std::vector<Tensor> means;
+    std::vector<std::size_t> narrow;
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
       const Tensor& gradient = parameters_[i].gradient;
-      if (!is_frozen(parameters_[i]) && !detail::same_memory(sums_[i], gradient))
-        convert(sums_[i], gradient, at);
+      if (is_frozen(parameters_[i])) continue;
+      if (gradient.dtype() == sums_[i].dtype() && !detail::same_memory(sums_[i], gradient)) {
+        sums.push_back(sums_[i]);
+        means.push_back(gradient);
+        continue;
+      }
+      in_place.push_back(sums_[i]);
+      if (gradient.dtype() != sums_[i].dtype()) narrow.push_back(i);
     }
+    divide_into(sums, means, samples, at);
+    divide_by_samples(in_place, samples, at);
+    for (const std::size_t i : narrow) convert(sums_[i], parameters_[i].gradient, at);
   }
 
   // Members that run different experts, or different numbers of micro-batches, finish a bucket at

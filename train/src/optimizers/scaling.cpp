@@ -1,5 +1,5 @@
-// Implements scaling.hpp with the functions Mean, Scale and Fill, each of which is laid out as its
-// number.
+// Implements scaling.hpp with the functions Mean, MeanOf, Scale and Fill, each of which is laid out
+// as its number.
 
 #include "optimizers/scaling.hpp"
 
@@ -13,19 +13,21 @@
 namespace rankwise::train {
 namespace {
 
-template <class Function, class Number>
+/// Each of `more` has another argument of the function for each of the `tensors`.
+template <class Function, class Number, class... More>
 void apply_with_number(std::string_view name, std::span<const Tensor> tensors, const Tensor& number,
-                       const CallSite& site) {
+                       const CallSite& site, More... more) {
   static_assert(sizeof(Function) == sizeof(Number));
   const bool kernels_read_it =
       detail::is_gpu(number.device()) && std::ranges::all_of(tensors, [&](const Tensor& tensor) {
         return tensor.device() == number.device() || tensor.numel() == 0;
       });
   const auto* stored = kernels_read_it ? static_cast<const Function*>(number.data()) : nullptr;
-  Elementwise<Function, 1> all({kernels_read_it ? Number() : read_back<Number>(number, 1, site)},
-                               name, kernels_read_it ? number : Tensor(), site);
-  for (const Tensor& tensor : tensors) {
-    if (tensor.numel() > 0) all.add(stored, tensor);
+  Elementwise<Function, 1 + sizeof...(More)> all(
+      {kernels_read_it ? Number() : read_back<Number>(number, 1, site)}, name,
+      kernels_read_it ? number : Tensor(), site);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].numel() > 0) all.add(stored, tensors[i], more[i]...);
   }
   all.finish();
 }
@@ -43,6 +45,11 @@ void divide_by_samples(std::span<const Tensor> sums, const Tensor& samples, cons
           : others.push_back(sum);
   }
   apply_with_number<Mean, std::int64_t>("divide gradients", others, samples, site);
+}
+
+void divide_into(std::span<const Tensor> sums, std::span<const Tensor> means, const Tensor& samples,
+                 const CallSite& site) {
+  apply_with_number<MeanOf, std::int64_t>("divide gradients", means, samples, site, sums);
 }
 
 void scale_gradients(std::span<const Tensor> gradients, const Tensor& factor,

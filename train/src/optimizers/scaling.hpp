@@ -12,6 +12,10 @@ namespace rankwise::train {
 /// stream. The host waits only if `samples` is on a GPU and a sum is on another device.
 void divide_by_samples(std::span<const Tensor> sums, const Tensor& samples, const CallSite& site);
 
+/// Does the same for float32 and float64, but writes each result to its tensor in `means`.
+void divide_into(std::span<const Tensor> sums, std::span<const Tensor> means, const Tensor& samples,
+                 const CallSite& site);
+
 /// Multiplies tensors of float32 or float64 in the same way by `factor`, which is one Float64. A
 /// factor of 1 touches nothing.
 void scale_gradients(std::span<const Tensor> gradients, const Tensor& factor, const CallSite& site);

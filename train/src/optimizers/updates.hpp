@@ -113,4 +113,19 @@ struct Mean {
   }
 };
 
+/// Does the same, but leaves the sum unchanged.
+struct MeanOf {
+  static constexpr bool kOnlyWrites = true;
+
+  std::int64_t samples;
+
+  RANKWISE_ELEMENT static bool skips() { return false; }
+
+  template <class T>
+  RANKWISE_ELEMENT void operator()(T& mean, T sum) const {
+    Mean{samples}(sum);
+    mean = sum;
+  }
+};
+
 }  // namespace rankwise::train

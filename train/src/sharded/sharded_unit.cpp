@@ -134,18 +134,44 @@ void ShardedUnit::free_values(const CallSite& site) {
   }
 }
 
-const Tensor& ShardedUnit::gradients_of(FlatShard& shard, int round, const CallSite& site) {
-  const auto known = shard.step.gradients.find(round);
-  if (known != shard.step.gradients.end()) return known->second.tensor;
+bool ShardedUnit::lends_sum(const FlatShard& shard) const {
+  return resources_->accumulates_in_place
+             ? !resources_->reduces_each_round
+             : has_single_term() && shard.flat.dtype == shard.master.dtype();
+}
 
-  const bool wide = shard.flat.dtype == shard.master.dtype();
-  BufferPool::Allocation allocation{shard.accumulator->sum()};
-  if (!wide || !has_single_term()) {
-    allocation = (wide ? resources_->wide_gradients : resources_->gradients)
-                     .acquire(whole_shape(shard.flat), shard.flat.dtype, resources_->device, site);
+const Tensor& ShardedUnit::gradients_of(FlatShard& shard, int round, const CallSite& site) {
+  if (lends_sum(shard)) {
+    if (!std::exchange(shard.step.has_lent_sum, true))
+      detail::clear(shard.accumulator->sum(), site);
+    return shard.accumulator->sum();
   }
-  detail::clear(allocation.tensor, site);
-  return shard.step.gradients.emplace(round, std::move(allocation)).first->second.tensor;
+  const auto [entry, is_new] = shard.step.gradients.try_emplace(round);
+  if (is_new) {
+    const DType dtype = resources_->accumulates_in_place ? shard.master.dtype() : shard.flat.dtype;
+    entry->second =
+        (dtype == shard.master.dtype() ? resources_->wide_gradients : resources_->gradients)
+            .zeros(whole_shape(shard.flat), dtype, resources_->device, site);
+  }
+  return entry->second.tensor;
+}
+
+BufferPool::Allocation ShardedUnit::take_term(FlatShard& shard, int round, bool idle,
+                                              const CallSite& site) {
+  detail::check_local_write(gradients_of(shard, round, site), "compute_gradients", site);
+  BufferPool::Allocation term{shard.accumulator->sum()};
+  if (!lends_sum(shard)) term = std::move(shard.step.gradients.extract(round).mapped());
+  if (term.tensor.dtype() != shard.master.dtype()) {
+    const Tensor narrow = term.tensor;
+    term = has_single_term() ? BufferPool::Allocation{shard.accumulator->sum()}
+                             : resources_->wide_gradients.acquire(
+                                   narrow.shape(), shard.master.dtype(), resources_->device, site);
+    convert(narrow, term.tensor, site);
+  }
+  // A member that is idle in a later round has the terms of its earlier ones in a lent sum.
+  if (idle && (round == 0 || !lends_sum(shard)))
+    for_each_element(MinusZero(), "fill with -0", term.tensor, site);
+  return term;
 }
 
 Parameters ShardedUnit::whole(std::optional<int> round, const CallSite& site) {
@@ -170,24 +196,13 @@ std::vector<Tensor> ShardedUnit::start_reduction(int round, bool idle, const Cal
   for (FlatShard& shard : shards_) {
     if (shard.flat.frozen) continue;
     StepState& step = shard.step;
-    detail::check_local_write(gradients_of(shard, round, site), "compute_gradients", site);
-    BufferPool::Allocation term = std::move(step.gradients.extract(round).mapped());
-    if (term.tensor.dtype() != shard.master.dtype()) {
-      const Tensor narrow = term.tensor;
-      term = has_single_term()
-                 ? BufferPool::Allocation{shard.accumulator->sum()}
-                 : resources_->wide_gradients.acquire(narrow.shape(), shard.master.dtype(),
-                                                      resources_->device, site);
-      convert(narrow, term.tensor, site);
-    }
-    if (idle) for_each_element(MinusZero(), "fill with -0", term.tensor, site);
-
+    BufferPool::Allocation term = take_term(shard, round, idle, site);
     Tensor sum = shard.accumulator->sum();
     if (resources_->reduces_each_round) {
       sum = term.tensor;
       step.reduce_input = std::move(term);
     } else {
-      shard.accumulator->add(term.tensor, round, site);
+      if (!lends_sum(shard)) shard.accumulator->add(term.tensor, round, site);
       if (round < resources_->rounds - 1) continue;
     }
     reducing_round_ = round;

@@ -24,6 +24,7 @@ struct ShardResources {
   int rounds;
   bool tree_order;
   bool reduces_each_round;
+  bool accumulates_in_place;
   /// Whether the current step launches each call as soon as it has made it.
   bool launches_at_once = false;
   /// Whether the units are the experts' part of another object's step.
@@ -104,6 +105,8 @@ class ShardedUnit {
     std::optional<BufferPool::Allocation> reduce_input;
     /// What `reduction` sends.
     BufferPool::Allocation sent;
+    /// Whether the model has been lent the accumulator's sum.
+    bool has_lent_sum = false;
     CommHandle allgather;
     CommHandle reduction;
   };
@@ -122,10 +125,14 @@ class ShardedUnit {
   };
 
   const Tensor& gradients_of(FlatShard& shard, int round, const CallSite& site);
+  /// Returns the round's unsharded gradients, in the dtype of the master weights.
+  BufferPool::Allocation take_term(FlatShard& shard, int round, bool idle, const CallSite& site);
   /// Returns whether the step's only term of the sum goes straight into the accumulator.
   bool has_single_term() const {
     return !resources_->reduces_each_round && resources_->rounds == 1;
   }
+  /// Returns whether the model writes to the accumulator's sum itself.
+  bool lends_sum(const FlatShard& shard) const;
   /// Returns the handle of a call that has just been made, after launching it if the step does so.
   CommHandle in_flight(CommHandle call, const CallSite& site) const;
   std::string label(std::string_view what) const;

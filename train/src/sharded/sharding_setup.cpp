@@ -52,6 +52,9 @@ AssignmentOptions assignment_options_of(const ProcessGroup& group, const Shardin
   if (options.prefetch < 0)
     throw UsageError(fmt::format("prefetch is {}, below 0", options.prefetch));
   require_gradient_dtype(options.gradient_dtype, options.tree_order);
+  if (options.accumulate_in_place && options.tree_order)
+    throw UsageError(
+        "with accumulate_in_place the model orders the sums, so tree_order cannot hold");
   const int shard_size = options.shard_size == 0 ? group.size() : options.shard_size;
   return {group.size(),       options.micro_batches,
           options.tree_order, options.context_size,
@@ -69,7 +72,8 @@ ShardResources make_resources(const ProcessGroup& group, const std::vector<Unit>
                            .device = options.device.value_or(group.device()),
                            .rounds = rounds,
                            .tree_order = options.tree_order,
-                           .reduces_each_round = assignment_options.reduces_each_round};
+                           .reduces_each_round = assignment_options.reduces_each_round,
+                           .accumulates_in_place = options.accumulate_in_place};
   if (shard_size < group.size()) {
     const auto split = [&](int first, int stride, int count) {
       std::vector<int> members(count);

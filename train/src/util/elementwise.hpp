@@ -5,7 +5,7 @@
 // A function is plain data. It takes references to one element of each tensor, and may change all
 // but the second, which is a gradient. If its skips() is true, no element is read or written. It
 // takes float32 and float64, and also the 16-bit floats if it has a constant kTakesHalves. One that
-// reads no element has a constant kOnlyWrites.
+// reads none but the second has a constant kOnlyWrites.
 #pragma once
 
 #include <array>
@@ -107,7 +107,7 @@ class Elementwise {
     const auto declare = [&](Kernel& kernel) {
       const std::array<const Tensor*, kArrays> tensors{&first, &more...};
       for (std::size_t a = 0; a < kArrays; ++a) {
-        if (!kOnlyWrites) kernel.reads.push_back(*tensors[a]);
+        if (!kOnlyWrites || a == 1) kernel.reads.push_back(*tensors[a]);
         if (a != 1) kernel.writes.push_back(*tensors[a]);
       }
     };

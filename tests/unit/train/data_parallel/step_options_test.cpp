@@ -1,4 +1,4 @@
-// Tests the options master_weights, gradient_dtype and check_every.
+// Tests the options master_weights, gradient_dtype, accumulate_in_place and check_every.
 
 #include "scratch.hpp"
 #include "train/scalars.hpp"
@@ -85,6 +85,59 @@ TEST_CASE("master weights get the bits that sharding gives" * doctest::test_suit
       CHECK(master.working_value.data() == both.model[0].value.data());
     });
   }
+}
+
+TEST_CASE("a model may add to float32 gradients in place" * doctest::test_suite("backends")) {
+  // Three members share 7 micro-batches, so two are idle in the last round, and with 2 one always
+  // is.
+  for (const auto& sizes : {std::tuple(1, 0, 7), {1, 0, 2}, {3, 0, 7}, {3, 1, 7}}) {
+    run(world_of(3), [&](ProcessGroup& world) {
+      const auto [zero, shard_size, micro_batches] = sizes;
+      ShardedDataParallel shards(world, {{"u", {{"w", {kWaveSize}, DType::BFloat16}}}}, {},
+                                 {.sharding = static_cast<train::Sharding>(zero),
+                                  .shard_size = shard_size,
+                                  .micro_batches = micro_batches,
+                                  .accumulate_in_place = true});
+      for (int step = 0; step < 2; ++step) {
+        shards.compute_gradients([&](int m) {
+          shards.backward(0, [&](const Parameters& p) {
+            const Tensor term = Tensor::full({kWaveSize}, static_cast<float>(1001 + 2 * m));
+            fold(std::array{p[0].gradient, term.to(world.device())}, p[0].gradient, ReduceOp::Sum);
+          });
+          return 1;
+        });
+        const Tensor& mean = shards.parameters().at(0).gradient;
+        CHECK(floats_in(mean) ==
+              std::vector(mean.numel(), static_cast<float>(1000 + micro_batches)));
+      }
+    });
+  }
+  simulate(1, [](ProcessGroup& world) {
+    CHECK_FAILS(
+        UsageError, "tree_order cannot hold",
+        ShardedDataParallel(world, {}, {}, {.tree_order = true, .accumulate_in_place = true}));
+  });
+}
+
+TEST_CASE("a guard and hybrid sharding work where only one rank is played") {
+  Config config = config_on(R"("h100")", 16);
+  config.device = "meta";
+  const auto step_time = [&] {
+    return simulate(config, [](ProcessGroup& world) {
+      ShardedDataParallel shards(world, {{"u", {{"w", {1 << 28}}}}}, {}, {.shard_size = 8});
+      train::GradientGuard guard(world, shards.parameters(), {.max_norm = 1});
+      auto start = world.now();
+      for (int step = 0; step < 3; ++step) {
+        start = world.now();
+        shards.compute_gradients([](int) { return 1; });
+        CHECK(guard.admit());
+      }
+      return static_cast<double>((world.now() - start).count());
+    })[0];
+  };
+  const double all = step_time();
+  config.sim.play = {9};
+  CHECK(step_time() == doctest::Approx(all).epsilon(0.02));
 }
 
 TEST_CASE("only trained 16-bit parameters get masters, which start as rank 0's weights") {

@@ -61,6 +61,12 @@ struct ShardingOptions {
   int context_size = 1;
   bool separate_model = false;
   std::optional<DType> gradient_dtype;
+
+  /// Whether the model adds its gradients to those that backward() lends, which are then float32
+  /// for 16-bit parameters. Under ZeRO 1, or with a `shard_size` of 1, they are the sums of the
+  /// member's earlier micro-batches, so nothing is zeroed, converted or added between those. The
+  /// model decides the order of these sums, so `tree_order` refuses the option.
+  bool accumulate_in_place = false;
 };
 
 /// Data parallelism for a model that does not fit on one member. This class owns the
@@ -98,7 +104,8 @@ class ShardedDataParallel : public Replicas {
   /// collective, and all members must name the same unit.
   void forward(std::size_t unit, const Use& use, CallSite site = Here::current());
   /// Calls `use` with the gathered values of a unit and its gradients, which `use` fills. The
-  /// gradients are zero at the unit's first use in a micro-batch. Call it only within
+  /// gradients are zero at the unit's first use in a micro-batch, except with the option
+  /// `accumulate_in_place`. Call it only within
   /// compute_gradients(), after the calls of forward() and in falling order of unit. The
   /// parameters of a unit that is skipped count as unused in that micro-batch.
   ///
