@@ -146,11 +146,14 @@ std::map<std::string, Tensor> train_rank(const ProcessGroup& world, const Job& j
     load_pretrained(world, options.model, model.replicas().state());
   if (!resumed && checkpoints) checkpoints->start_save(0, state);
 
+  // A copy to the GPU waits for the current stream, so batches have a stream of their own.
+  const Stream loader = Stream::create(settings.device);
   std::chrono::nanoseconds step_time{};
   for (std::int64_t step = resumed.value_or(0) + 1; step <= options.steps; ++step) {
     const std::chrono::nanoseconds start = world.now();
     const Tensor loss = Tensor::zeros({1}, DType::Float64, settings.device).named("loss");
     const std::int64_t tokens = model.compute_gradients([&](int micro_batch) {
+      const StreamScope scope(loader);
       const auto starts = sampler.current(micro_batch, settings.micro_batches);
       return gpt::batch_of(job.tokens, starts, options.seq, layout.mesh["cp"], loss);
     });

@@ -175,8 +175,10 @@ Output position_embedding(Span p, const Tensor& positions, const Tensor& x) {
 Output head(Parallelism& with, Span p, const Batch& batch, const Tensor& x, std::int64_t first) {
   const Tensor logits = input_gradient(x, p[0].value);
   if (!batch.targets) return {{logits}};
+  const Tensor own = logit_statistics(logits, *batch.targets, first);
   const Tensor statistics =
-      with.tp_group.allgather(logit_statistics(logits, *batch.targets, first));
+      Tensor::zeros(own.shape().stacked(with.tp_group.size()), own.dtype(), own.device());
+  with.tp_group.iallgather(own, statistics).wait(rankwise::Stream::current(own.device()));
   cross_entropy(logits, *batch.targets, first, statistics, batch.loss);
   return {{}, [&with, x, dlogits = logits](Span q, const Hidden& /*none*/) {
             const Tensor dx = linear(dlogits, q[0].value);

@@ -16,6 +16,9 @@
 namespace rankwise::train {
 namespace {
 
+constexpr std::int64_t kForwardTime = 4;
+constexpr std::int64_t kTransferTime = 1;
+
 std::string action_text(const Action& action, bool with_chunk) {
   return fmt::format("the {} pass of micro-batch {}{}", is_forward(action) ? "forward" : "backward",
                      action.micro_batch,
@@ -149,9 +152,9 @@ class PlayedSchedule {
     if (const std::optional<int> source = source_of(stage, *action)) {
       const std::vector<std::int64_t>& ends = ends_of(*source, *action);
       if (std::ssize(ends) <= action->micro_batch) return false;
-      clock = std::max(clock, ends[action->micro_batch]);
+      clock = std::max(clock, ends[action->micro_batch] + kTransferTime);
     }
-    clock += is_forward(*action) ? 1 : 2;
+    clock += is_forward(*action) ? kForwardTime : 2 * kForwardTime;
     ends_[piece_of(stage, *action)][is_forward(*action) ? 0 : 1].push_back(clock);
     ++made_[stage];
     return true;

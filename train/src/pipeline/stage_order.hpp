@@ -2,7 +2,9 @@
 // Only the code in pipeline/ uses it. It is pure arithmetic, so the stages agree without any
 // communication.
 //
-// The schedule is played with a forward pass that takes 1 and a backward pass that takes 2. All
+// The schedule is played with a forward pass that takes 4, a backward pass that takes 8, and a
+// transfer that takes 1. Without the last, an interleaved stage would expect each gradient only at
+// the moment when it needs it, and so would post the receive too late to overlap it. All
 // passes of all stages are sorted by their ends, and each transfer comes right after the pass that
 // produces it. Every stage keeps to that one order, so the transfers cannot deadlock even if each
 // blocks where it is made, and a queued step may launch each at once. A receive thereby comes

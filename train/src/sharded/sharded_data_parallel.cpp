@@ -132,8 +132,10 @@ class ShardSync : public detail::GradientSync {
     }
     for (const StepPass& pass : plan.passes) plan_accesses(pass);
     // Prefetching starts now, because the later stages of a pipeline wait long for their
-    // first pass.
-    gather_until(options_.prefetch);
+    // first pass. ZeRO 1 and 2 will hold all weights anyway, so those stages gather all meanwhile.
+    const bool gathers_all =
+        options_.sharding != Sharding::Weights && plan.stages && plan.stages->size() > 1;
+    gather_until(gathers_all ? accesses_.size() : options_.prefetch);
   }
 
   void plan_accesses(const StepPass& pass) {
@@ -192,7 +194,7 @@ class ShardSync : public detail::GradientSync {
     pass_ends_.clear();
     next_ = gathered_ = pass_end_ = 0;
     open_ = false;
-    reducing_ = nullptr;
+    reducing_.clear();
     resources_.launches_at_once = false;
     vote_.abandon();
   }
@@ -343,14 +345,18 @@ class ShardSync : public detail::GradientSync {
     }
     if (state.chunks.lowest() != pass().chunk) return;
     state.used_rounds.erase(pass().round);
-    finish_reduction();
+    // With no buffer to free and no allreduce to start, a wait would only delay the backward pass.
+    if (resources_.reduces_each_round || resources_.replicate_group || options_.gradient_dtype)
+      finish_reduction();
     for (const Tensor& gradients : state.unit.start_reduction(pass().round, idle(), site()))
       record_reduction(gradients);
-    reducing_ = &state.unit;
+    if (resources_.reduces_each_round || pass().round == assignment().rounds - 1)
+      reducing_.push_back(&state.unit);
   }
 
   void finish_reduction() {
-    if (reducing_ != nullptr) std::exchange(reducing_, nullptr)->finish_reduction(site());
+    for (ShardedUnit* unit : reducing_) unit->finish_reduction(site());
+    reducing_.clear();
   }
 
   ShardingOptions options_;
@@ -366,8 +372,8 @@ class ShardSync : public detail::GradientSync {
   bool open_ = false;  // Whether the access before `next_` has not been closed.
   bool lent_ = false;  // Whether its callback is running.
   AccessVote vote_;
-  bool defers_reductions_ = false;   // Whether a backward access stays open until the next access.
-  ShardedUnit* reducing_ = nullptr;  // The unit whose reduction is in flight, if any.
+  bool defers_reductions_ = false;  // Whether a backward access stays open until the next access.
+  std::vector<ShardedUnit*> reducing_;  // The units whose reductions are in flight.
 };
 
 ShardSync& shard_sync(detail::GradientSync& sync) { return static_cast<ShardSync&>(sync); }

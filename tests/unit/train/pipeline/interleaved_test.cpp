@@ -151,7 +151,7 @@ TEST_CASE(
 
 /// Returns the time of a queued step on GPUs without values, in which a forward pass takes 10 ms.
 std::chrono::nanoseconds queued_time(int stages, int micro_batches, int chunks,
-                                     std::chrono::milliseconds backward) {
+                                     std::chrono::milliseconds backward, std::int64_t floats = 1) {
   Config config = config_on(R"("h100")", stages);
   config.device = "meta";
   return std::ranges::max(simulate(config, [&](ProcessGroup& world) {
@@ -161,6 +161,7 @@ std::chrono::nanoseconds queued_time(int stages, int micro_batches, int chunks,
     for (train::Stage& piece : pieces) {
       piece.parameters = {std::to_string(model.size() * stages + world.rank())};
       model.push_back(ones_named(piece.parameters[0], 2, world.device()));
+      piece.input_shape = piece.output_shape = [=](int) { return Shape{floats}; };
       piece.forward = [&](const MicroBatch&) { stream.launch({.name = "f", .time = 10ms}, [] {}); };
       piece.backward = [&](const MicroBatch&) {
         stream.launch({.name = "b", .time = backward}, [] {});
@@ -187,6 +188,14 @@ TEST_CASE("a queued step on GPUs has the same bubble, however long a backward pa
       CHECK(time / 1us < ideal / 1us * 101 / 100);
     }
   }
+}
+
+TEST_CASE("in its steady phase, an interleaved schedule hides its transfers") {
+  // A transfer takes about 2 ms, and slows the kernel beside it by 0.3 ms.
+  const auto time = [](int micro_batches) {
+    return queued_time(4, micro_batches, 3, 20ms, 1 << 27);
+  };
+  CHECK((time(24) - time(8)) / (16 * 3) / 1us < 31'500);
 }
 
 TEST_CASE("a graph holds an interleaved step with experts, masters and 16-bit gradients") {
