@@ -108,8 +108,9 @@ struct Mean {
   RANKWISE_ELEMENT void operator()(T& sum) const {
     using Wide = std::conditional_t<std::is_class_v<T>, float, T>;
     constexpr Wide kNan = std::numeric_limits<Wide>::quiet_NaN();
-    const Wide divisor = samples < 0 ? kNan : static_cast<Wide>(samples);
-    sum = samples == 0 ? T() : T(static_cast<Wide>(sum) / divisor);
+    // It divides in every case, because GCC does not vectorise a division behind a condition.
+    const Wide divisor = static_cast<Wide>(samples > 0 ? samples : 1) + (samples < 0 ? kNan : 0);
+    sum = T(static_cast<Wide>(samples == 0 ? T() : sum) / divisor);
   }
 };
 
