@@ -324,6 +324,10 @@ if(RANKWISE_BUILD_EXAMPLES)
   foreach(part dense experts errors)
     rankwise_test(example.gpt.${part} ${programs}/gpt_test.sh ${cli} $<TARGET_FILE:train_gpt> ${part})
   endforeach()
+  foreach(part pages plan)
+    rankwise_test(example.gpt.${part} HEAVY
+      ${programs}/gpt_test.sh ${cli} $<TARGET_FILE:train_gpt> ${part})
+  endforeach()
   rankwise_test(example.mesh HEAVY ${programs}/mesh_test.sh ${cli} $<TARGET_FILE:train_mesh>)
   rankwise_test(export
     ${programs}/export_test.sh ${PROJECT_SOURCE_DIR} ${cli} $<TARGET_FILE:train_fashion>)

@@ -18,7 +18,7 @@ SIZES = "n_layer", "n_embd", "n_head", "n_positions", "vocab_size"
 # The sizes, and then the tokens in a sequence, the sequences on each rank, and the steps.
 MODELS = {
     "tiny": ((4, 64, 4, 64, 256), (64, 2, 300)),
-    "distilgpt2": ((6, 768, 12, 1024, 50257), (32, 1, 14)),
+    "distilgpt2": ((6, 768, 12, 1024, 50257), (32, 1, 22)),
 }
 
 Times = dict[str, list[tuple[float, float]]]

@@ -1,18 +1,23 @@
 #!/usr/bin/env bash
-# examples/train_gpt: each kind of parallelism against one rank, its checkpoints and its errors.
+# examples/train_gpt: each kind of parallelism against one rank, its checkpoints, its errors, and its page.
 rankwise=$1 gpt=$2 part=$3
+source_tree=$(realpath "$(dirname "$0")/../..")
 # shellcheck source=tests/programs/checks.sh
-source "$(dirname "$0")/checks.sh"
+source "$source_tree/tests/programs/checks.sh"
+# shellcheck source=tests/programs/pages.sh
+source "$source_tree/tests/programs/pages.sh"
+page=$source_tree/docs/gpt.md
+PATH=$(dirname "$gpt"):$PATH
 
 # The heads, the MLP's width, the vocabulary and the layers divide by none of the meshes' axes.
 echo '{"n_layer": 5, "n_embd": 20, "n_head": 5, "n_inner": 23, "n_positions": 6, "vocab_size": 131}' >model.json
 seq 1000 1400 >text
 options=(--model model.json --data text --batch 11 --steps 3 --log-every 1 --learning-rate 0.01)
 
-# world MESH [BACKEND [DEVICE]]: writes world.json. MESH is such as "dp=2,tp=2".
+# world MESH [BACKEND [DEVICE [SIM]]]: writes world.json. MESH is such as "dp=2,tp=2".
 world() {
   local axes=${1//=/\": }
-  echo "{\"world_size\": $(($(sed 's/[a-z]*=//g; s/,/*/g' <<<"$1"))), \"mesh\": {\"${axes//,/, \"}}, \"backend\": \"${2:-sim}\", \"device\": \"${3:-cpu}\"}" >world.json
+  echo "{\"world_size\": $(($(sed 's/[a-z]*=//g; s/,/*/g' <<<"$1"))), \"mesh\": {\"${axes//,/, \"}}, \"backend\": \"${2:-sim}\", \"device\": \"${3:-cpu}\", \"sim\": {${4:-}}}" >world.json
 }
 trains() { exits 0 "$rankwise" run --config world.json -- "$gpt" "${options[@]}" "$@"; }
 refuses() { exits 1 "$gpt" --config world.json "$@"; }
@@ -77,6 +82,46 @@ errors() {
   echo 123 >ids && refuses --tokens ids && says 'token 0 is 12849'
   sed 's/}/, "activation_function": "relu"}/' model.json >relu.json
   refuses --model relu.json && says '"activation_function" must be "gelu_new"'
+}
+
+# predicts MODEL MESH BATCH MICRO_BATCH ZERO CHUNKS [PLAYED]: the step is within 10% of the plan's.
+predicts() {
+  local dp=1 fsdp=1 pp=1 tp=1 cp=1 seq=1024 planned
+  local -a axes
+  IFS=, read -ra axes <<<"$2" && local "${axes[@]}"
+  [[ $1 != gpt3-175b ]] || seq=2048
+  exits 0 "$rankwise" plan --model "$1" --cluster h100 --gpus $((dp * fsdp * pp * tp * cp)) --seq $seq --batch "$3" \
+    --micro-batch "$4" --zero "$5" --vpp "$6" --pp $pp --tp $tp --cp $cp --recompute none --sequence-parallel off --csv
+  planned=$(awk -F, 'NR == 1 { for (i = 1; i <= NF; i++) at[$i] = i } NR == 2 { print $at["step_s"], $at["memory_GiB"] }' <<<"$output")
+  world "$2" sim meta "\"cluster\": \"h100\"${7:+, \"play\": [$7]}"
+  exits 0 "$gpt" --config world.json --model "$1" --dtype bfloat16 --tree-order off --batch "$3" \
+    --micro-batches $(($3 / $4)) --zero $(($5 > 0 ? $5 : 1)) --chunks "$6"
+  awk -F'[ =]' -v name="$1 $2" '{
+    printf "%s: %.3f s (%+.1f%%), %.1f GiB (%+.1f%%)\n", name, $4, 100 * ($4 / $1 - 1), $6, 100 * ($6 / $2 - 1)
+    exit ($4 / $1 - 1) ^ 2 > 0.01 || ($6 / $2 - 1) ^ 2 > 0.01 }' <<<"$planned $output" || fail "the plan has $planned"
+}
+
+plan() {
+  echo '{"model_type": "gpt2", "n_layer": 48, "n_embd": 1600, "n_head": 25, "n_positions": 1024, "vocab_size": 50257}' >xl.json
+  predicts gpt2 dp=8 512 32 0 1
+  predicts gpt2 dp=4,tp=2 512 64 0 1
+  predicts gpt2 fsdp=4,cp=2 512 64 3 1
+  predicts xl.json fsdp=64 512 8 3 1 0
+  predicts xl.json pp=4,dp=4 512 8 0 3 0,4,8,12
+  predicts gpt3-175b pp=8,fsdp=16,tp=8 1536 1 1 3 "$(seq -s, 0 128 1023)"
+}
+
+pages() {
+  follows 0 "$page" cpu.json
+  [[ $(hash | uniq | wc -l) == 1 ]] || fail "the devices' weights differ"
+  follows 0 "$page" meta.json && shows "$page" step_s=
+
+  follows 0 "$source_tree/docs/porting.md" porting_before
+  says "$(grep -o 'loss=[0-9.]*' "$source_tree/docs/porting.md")" 4
+  [[ $(tail -n 3 <<<"$output" | uniq | wc -l) == 1 ]] || fail "the bits depend on the world"
+  output=$(sed -n '/^```cpp/,/^```$/p' "$source_tree/docs/porting.md" | sed 's/^ *//' | grep -v '^```\|^// \.\.\.' |
+    grep -vxFf <(sed 's/^ *//' "$source_tree"/examples/porting/*.cpp)) && fail "the page has code that the example lacks"
+  :
 }
 
 "$part"
