@@ -22,6 +22,10 @@ void Flags::add(const std::string& name, std::string& value, const std::string& 
 void Flags::add(const std::string& name, std::int64_t& value, const std::string& help,
                 std::int64_t least, std::int64_t most) {
   CLI::Option* option = app_->add_option(name, value, help)->check(CLI::Range(least, most));
+  option->transform([](std::string text) {  // CLI11 would read 010 as octal.
+    while (text.size() > 1 && text[0] == '0') text.erase(0, 1);
+    return text;
+  });
   if (value >= least) option->capture_default_str();
 }
 

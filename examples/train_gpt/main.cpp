@@ -5,11 +5,10 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <filesystem>
 #include <rankwise/rankwise.hpp>
 #include <rankwise/train.hpp>
 
-#include "flags.hpp"
+#include "files.hpp"
 #include "model.hpp"
 #include "report.hpp"
 #include "results.hpp"
@@ -18,67 +17,8 @@
 namespace {
 
 using namespace rankwise;
-namespace fs = std::filesystem;
-
-struct Options {
-  std::string config;
-  std::string model = "tiny";
-  std::string text = "/usr/share/common-licenses/GPL-3";
-  std::string tokens;
-  std::int64_t steps = -1;  // A negative number stands for a flag that was not given.
-  std::int64_t seq = -1;
-  double learning_rate = -1;
-  std::int64_t batch = 16;
-  std::int64_t micro_batches = 8;
-  std::int64_t chunks = 1;
-  std::int64_t zero = 3;
-  std::int64_t experts = -1;
-  std::string dtype = "float32";
-  std::string tree_order = "on";
-  std::string shuffle = "on";
-  std::int64_t log_every = 50;
-  std::string checkpoint;
-  std::int64_t checkpoint_every = 100;
-  std::string export_folder;
-  std::string logits;
-};
-
-/// What all ranks share.
-struct Job {
-  Options options;
-  Config config;
-  gpt::Sizes sizes;
-  bool has_values = config.device != "meta";
-  bool is_pretrained = has_values && fs::is_directory(options.model);
-  gpt::Tokens tokens;
-};
-
-Job prepare(const Options& given) {
-  Job job{given, given.config.empty() ? Config::from_environment() : Config::load(given.config),
-          gpt::Sizes::of(given.model)};
-  Options& options = job.options;
-  if (options.steps < 0) options.steps = job.has_values ? 700 : 3;
-  if (options.seq < 0) options.seq = job.sizes.positions;
-  if (options.learning_rate < 0) options.learning_rate = options.model == "tiny" ? 2e-3 : 1e-4;
-  const bool has_ep = std::ranges::count(job.config.mesh, "ep", &Mesh::Axis::name) > 0;
-  job.sizes.experts = options.experts > 0 ? options.experts : has_ep ? 4 : 0;
-
-  if (options.seq > job.sizes.positions)
-    throw std::runtime_error(fmt::format("the model has only {} positions", job.sizes.positions));
-  if (job.sizes.experts > 0 && !options.export_folder.empty())
-    throw std::runtime_error("Transformers' GPT-2 has no experts, so --export needs a dense model");
-  if (job.is_pretrained && options.tokens.empty() && job.sizes.vocabulary != gpt::kBytes)
-    throw std::runtime_error("this model's tokens are not bytes, so give its ids with --tokens");
-  const std::int64_t needed = options.seq + options.batch;
-  job.tokens = !job.has_values          ? gpt::Tokens(needed)
-               : options.tokens.empty() ? gpt::read_tokens(options.text, 1, job.sizes.vocabulary)
-                                        : gpt::read_tokens(options.tokens, 2, job.sizes.vocabulary);
-  if (std::ssize(job.tokens) < needed) {
-    throw std::runtime_error(
-        fmt::format("the data has {} tokens, but a batch needs {}", job.tokens.size(), needed));
-  }
-  return job;
-}
+using gpt::Job;
+using gpt::Options;
 
 /// Returns a weight's first values, which depend only on its name and on the config's seed.
 Tensor initial_values(const ProcessGroup& world, std::int64_t width, const gpt::Weight& weight) {
@@ -102,14 +42,6 @@ gpt::Settings settings_of(const ProcessGroup& world, const Job& job) {
   if (job.has_values && !job.is_pretrained)
     settings.initial = std::bind_front(initial_values, world, job.sizes.width);
   return settings;
-}
-
-/// Some of Hugging Face's files have a prefix on every name.
-void load_pretrained(const ProcessGroup& world, const std::string& folder,
-                     const train::State& state) {
-  const bool prefixed =
-      std::ranges::count(train::safetensors_names(folder), "transformer.wte.weight") > 0;
-  train::load_safetensors(world, folder, train::State().add(state, prefixed ? "transformer." : ""));
 }
 
 /// Prints the slowest rank's time for a step, and the largest rank's memory.
@@ -139,11 +71,12 @@ std::map<std::string, Tensor> train_rank(const ProcessGroup& world, const Job& j
   train::State state = model.replicas().state();
   state.add(optimizer.state()).add(sampler.state());
   std::optional<train::Checkpoints> checkpoints;
-  if (!options.checkpoint.empty()) checkpoints.emplace(world, options.checkpoint);
-  const std::optional<std::int64_t> resumed =
-      checkpoints ? resume(world, *checkpoints, state, options.steps) : std::nullopt;
-  if (!resumed && job.is_pretrained)
-    load_pretrained(world, options.model, model.replicas().state());
+  std::optional<std::int64_t> resumed;
+  if (!options.checkpoint.empty()) {
+    state.add(require_same_sizes(checkpoints.emplace(world, options.checkpoint), job));
+    resumed = resume(world, *checkpoints, state, options.steps);
+  }
+  if (!resumed && job.is_pretrained) load_pretrained(world, job, model.replicas().state());
   if (!resumed && checkpoints) checkpoints->start_save(0, state);
 
   // A copy to the GPU waits for the current stream, so batches have a stream of their own.
@@ -179,12 +112,7 @@ std::map<std::string, Tensor> train_rank(const ProcessGroup& world, const Job& j
 
 void finish(const Job& job, const gpt::Trained& trained) {
   const Options& options = job.options;
-  if (const fs::path folder = options.export_folder; !folder.empty()) {
-    fs::create_directories(folder);
-    train::export_checkpoint(options.checkpoint, folder / "model.safetensors",
-                             {.weights_only = true});
-    job.sizes.write_config(folder / "config.json");
-  }
+  if (!options.export_folder.empty()) export_model(job);
   if (!options.logits.empty()) write_logits(trained, job.tokens, options.seq, options.logits);
   if (job.sizes.vocabulary == gpt::kBytes) {
     const auto middle = job.tokens.begin() + (std::ssize(job.tokens) - options.seq) / 2;
@@ -196,36 +124,11 @@ void finish(const Job& job, const gpt::Trained& trained) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  Options o;
+  Options options;
   Flags flags("Trains GPT-2. The config's mesh may have the axes dp, fsdp, pp, tp, cp and ep.");
-  flags.add("--config", o.config, "The world's JSON file (default: $RANKWISE_CONFIG)");
-  flags.add("--model", o.model,
-            "tiny, gpt2, gpt2-xl, gpt3-175b or a config.json; or a Hugging Face folder to load");
-  flags.add("--data", o.text, "A text file, whose bytes are the tokens");
-  flags.add("--tokens", o.tokens, "A file of 16-bit token ids, in place of the text");
-  flags.add("--steps", o.steps, "Stop after this many steps in all (default: 700, under meta 3)",
-            0);
-  flags.add("--seq", o.seq, "The tokens in a sequence (default: the model's positions)", 1);
-  flags.add("--batch", o.batch, "The sequences in a step, over all ranks", 1, 1 << 24);
-  flags.add("--micro-batches", o.micro_batches, "The parts of a step, over all ranks", 1, 1 << 24);
-  flags.add("--learning-rate", o.learning_rate, "AdamW's (default: 2e-3 for tiny, or else 1e-4)");
-  flags.add("--dtype", o.dtype, "The type of weights and activations", {"float32", "bfloat16"});
-  flags.add("--zero", o.zero, "The stage of ZeRO along fsdp", 1, 3);
-  flags.add("--chunks", o.chunks, "The interleaved chunks on each stage of pp", 1, 1 << 10);
-  flags.add("--experts", o.experts, "The experts in each MLP (default: 4 if there is ep)", 1,
-            1 << 10);
-  flags.add("--tree-order", o.tree_order, "The same bits for any dp", {"on", "off"});
-  flags.add("--shuffle", o.shuffle, "If off, sequences begin at token 0, 1, 2, ...", {"on", "off"});
-  flags.add("--log-every", o.log_every, "Steps between two lines of progress", 1);
-  flags.add("--checkpoint", o.checkpoint, "Save to this folder, and resume from it");
-  flags.add("--checkpoint-every", o.checkpoint_every, "Steps between two saves", 1);
-  flags.add("--export", o.export_folder, "Write the model to this folder, for Transformers");
-  flags.add("--logits", o.logits, "Write the first sequence's final logits to this file");
-  flags.needs("--checkpoint-every", "--checkpoint");
-  flags.needs("--export", "--checkpoint");
-
+  add_flags(flags, options);
   return flags.run(argc, argv, [&] {
-    const Job job = prepare(o);
+    const Job job = prepare(options);
     gpt::Trained trained{job.sizes};
     run(job.config, [&](ProcessGroup& world) {
       auto weights = train_rank(world, job);

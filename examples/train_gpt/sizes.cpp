@@ -31,9 +31,11 @@ Sizes parse(const json& config) {
       throw std::runtime_error(fmt::format("\"{}\" must be {}", key, value.dump()));
   }
   const auto size = [&](const char* key) {
-    const json value = config.value(key, json());
-    if (!value.is_number_integer() || value < 1 || value > 1 << 20)
-      throw std::runtime_error(fmt::format("\"{}\" must be a whole number from 1 to 2^20", key));
+    if (!config.contains(key)) throw std::runtime_error(fmt::format("it lacks \"{}\"", key));
+    const json& value = config[key];
+    if (!value.is_number() || value < 1 || value > 1 << 20 || value != value.get<std::int64_t>())
+      throw std::runtime_error(fmt::format(
+          "\"{}\" is {}, but must be a whole number from 1 to 2^20", key, value.dump()));
     return value.get<std::int64_t>();
   };
   Sizes sizes{size("n_layer"), size("n_embd"), size("n_head"), size("n_positions"),
@@ -52,7 +54,8 @@ Sizes Sizes::of(const std::string& model) {
   try {
     std::ifstream stream(file);
     if (!stream) throw std::runtime_error("it cannot be read, and no preset has that name");
-    return parse(json::parse(stream));
+    if (file.extension() == ".safetensors") throw std::runtime_error("name its folder instead");
+    return parse(json::parse(stream, nullptr, true, /*ignore_comments=*/true));
   } catch (const std::exception& error) {
     throw std::runtime_error(fmt::format("{}: {}", file.string(), error.what()));
   }

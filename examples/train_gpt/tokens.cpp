@@ -4,10 +4,31 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cctype>
 #include <filesystem>
 #include <fstream>
 
 namespace gpt {
+namespace {
+
+/// Returns why the bytes are not 16-bit ids, or null.
+const char* why_no_ids(const std::vector<unsigned char>& bytes) {
+  if (bytes.empty()) return "it is empty";
+  if (std::string_view(reinterpret_cast<const char*>(bytes.data()), bytes.size())
+          .starts_with("\x93NUMPY"))
+    return "it is a .npy file; write the ids with tofile()";
+  if (std::ranges::all_of(bytes,
+                          [](unsigned char byte) { return byte >= ' ' || std::isspace(byte); }))
+    return "it is a text, and not ids; give a text to --data";
+  if (bytes.size() % 2 != 0) return "its size is odd, so it has no 16-bit ids";
+  for (std::size_t i = 2; i < bytes.size(); i += 4) {
+    if (bytes[i] != 0 || bytes[i + 1] != 0) return nullptr;
+  }
+  return "every second id is 0, so its ids have 32 or 64 bits; write them as uint16";
+}
+
+}  // namespace
 
 Tokens read_tokens(const std::string& file, int bytes_each, std::int64_t vocabulary) {
   const auto refuse = [&](const std::string& why) {
@@ -17,7 +38,7 @@ Tokens read_tokens(const std::string& file, int bytes_each, std::int64_t vocabul
   if (!stream || std::filesystem::is_directory(file))
     throw refuse("it is no file that can be read");
   const std::vector<unsigned char> bytes(std::istreambuf_iterator<char>(stream), {});
-  if (bytes.size() % bytes_each != 0) throw refuse("its size is odd, so it has no 16-bit tokens");
+  if (const char* why = bytes_each == 2 ? why_no_ids(bytes) : nullptr) throw refuse(why);
   Tokens tokens(bytes.size() / bytes_each);
   for (std::size_t i = 0; i < tokens.size(); ++i) {
     tokens[i] = bytes_each == 1 ? bytes[i]

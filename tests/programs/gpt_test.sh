@@ -78,8 +78,19 @@ errors() {
   refuses --model absent && says 'absent: it cannot be read'
   refuses --data text --seq 65 && says 'only 64 positions'
   refuses --data text --batch 2000 && says 'the data has 2005 tokens, but a batch needs 2064'
-  refuses --tokens text && says 'its size is odd'
-  echo 123 >ids && refuses --tokens ids && says 'token 0 is 12849'
+  refuses --tokens text && says 'it is a text'
+  printf '\1\0\1\1' >ids && refuses --tokens ids && says 'token 1 is 257'
+  printf '\1\0\0\0\2\0\0\0' >ids && refuses --tokens ids && says 'have 32 or 64 bits'
+  printf '\223NUMPY\1\0' >ids && refuses --tokens ids && says 'a .npy file'
+  refuses --logits absent/logits && says 'cannot be written'
+
+  exits 0 "$gpt" --model model.json --data text --steps 010 --checkpoint run --export out
+  says step=10/10
+  sed 's/"n_layer": 5/"n_layer": 4/' model.json >fewer.json
+  refuses --model fewer.json --data text --checkpoint run && says 'has layers=5, but this run has 4'
+  printf '\1\0%.0s' {1..30} >ids
+  refuses --model out --tokens ids --checkpoint other --export out && says 'would overwrite'
+  cp fewer.json out/config.json && refuses --model out --tokens ids && says 'more layers than its config'
   sed 's/}/, "activation_function": "relu"}/' model.json >relu.json
   refuses --model relu.json && says '"activation_function" must be "gelu_new"'
 }
@@ -119,9 +130,9 @@ pages() {
   follows 0 "$source_tree/docs/porting.md" porting_before
   says "$(grep -o 'loss=[0-9.]*' "$source_tree/docs/porting.md")" 4
   [[ $(tail -n 3 <<<"$output" | uniq | wc -l) == 1 ]] || fail "the bits depend on the world"
-  output=$(sed -n '/^```cpp/,/^```$/p' "$source_tree/docs/porting.md" | sed 's/^ *//' | grep -v '^```\|^// \.\.\.' |
-    grep -vxFf <(sed 's/^ *//' "$source_tree"/examples/porting/*.cpp)) && fail "the page has code that the example lacks"
-  :
+  output=$(awk '/^```/ { code = /cpp/; next } code && !/\.\.\./ { $1 = $1; print }' "$source_tree/docs/porting.md" |
+    grep -vxFf <(awk '{ $1 = $1; print }' "$source_tree"/examples/porting/*.cpp) || true)
+  [[ -z $output ]] || fail "the page has code that the example lacks"
 }
 
 "$part"

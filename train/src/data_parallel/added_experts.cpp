@@ -50,6 +50,11 @@ void GradientSync::require_experts_fit(const GradientSync& experts, const Helper
     if (indices_.contains(parameter.name))
       call.refuse(fmt::format("both objects have a parameter {}", quote(parameter.name)));
   }
+  if (was_listed_) {
+    call.refuse(
+        "the dense object's parameters() or state() has been called, so an optimizer, a guard or a "
+        "checkpoint may lack the experts; call add_experts first");
+  }
 }
 
 std::vector<GradientSync*> GradientSync::parts() {

@@ -311,7 +311,7 @@ DataParallel::DataParallel(const ProcessGroup& group, const Parameters& paramete
   broadcasts.submit().wait(site);
   // Of a master and its working value, the one that was not broadcast follows the other.
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const Parameter& own = this->parameters()[i];
+    const Parameter& own = sync().parameters()[i];
     if (has_working_value(parameters[i])) {
       convert(own.value, own.working_value, site);
     } else if (has_working_value(own)) {

@@ -67,6 +67,8 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
   const train::MicroBatchAssignment& assignment() const { return assignment_; }
   /// These two include the experts'.
   const train::Parameters& parameters() const { return all_parameters_; }
+  /// Notes that the program has got the parameters or the state, to which no experts can be added.
+  void note_listing() { was_listed_ = true; }
   train::State state() const;
 
  protected:
@@ -259,6 +261,7 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
   std::optional<train::StepCounts> host_counts_;
   std::optional<train::StepCounts> queued_counts_;
   const train::StepCounts* counts_ = nullptr;  // Those of the current or the last step.
+  bool was_listed_ = false;
   bool has_queued_ = false;
 
   std::vector<Tensor> saved_sums_;

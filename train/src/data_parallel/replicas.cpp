@@ -39,9 +39,15 @@ void Replicas::add_experts(Replicas& experts, CallSite site) {
 
 void Replicas::unused(std::string_view name) { sync_->unused(name); }
 
-const Parameters& Replicas::parameters() const { return sync_->parameters(); }
+const Parameters& Replicas::parameters() const {
+  sync_->note_listing();
+  return sync_->parameters();
+}
 
-State Replicas::state() const { return sync_->state(); }
+State Replicas::state() const {
+  sync_->note_listing();
+  return sync_->state();
+}
 
 int Replicas::rounds() const { return sync_->assignment().rounds; }
 

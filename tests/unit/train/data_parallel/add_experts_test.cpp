@@ -168,6 +168,15 @@ TEST_CASE("add_experts refuses objects that cannot share their steps") {
   });
 }
 
+TEST_CASE("experts cannot be added after an optimizer has got the dense parameters") {
+  simulate(1, [](ProcessGroup& world) {
+    train::DataParallel dense(world, {ones_named("w")});
+    train::DataParallel experts(world, {ones_named("e")});
+    const train::Sgd optimizer(dense.parameters());
+    CHECK_FAILS(UsageError, "call add_experts first", dense.add_experts(experts));
+  });
+}
+
 TEST_CASE("in a queued step, a skipped expert's calls are never matched with a dense unit's") {
   const auto step = [](ProcessGroup& world) {
     ShardedDataParallel dense(world, {{"u", {{"w", {32}}}}}, nullptr, {.prefetch = 0});

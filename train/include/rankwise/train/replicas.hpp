@@ -61,7 +61,8 @@ class Replicas {
   /// All members must call it, also those whose `experts` have no parameters.
   ///
   /// Throws a UsageError if the two differ in rounds(), if the experts' group has a rank that this
-  /// one lacks, if a name is in both, or if either has been in such a call before. This object
+  /// one lacks, if a name is in both, if either has been in such a call before, or if this
+  /// object's parameters() or state() has been called. This object
   /// keeps the experts' state alive, and running a step of `experts` itself becomes a UsageError.
   void add_experts(Replicas& experts, CallSite site = std::source_location::current());
 
