@@ -36,17 +36,12 @@ RanksToClose& ranks_to_close() {
   return *list;
 }
 
-void finish_lone_ranks(RanksToClose& list) {
-  for (const auto& [known, thread] : list.lone_ranks) {
-    const std::shared_ptr<Rank> rank =
-        thread == std::this_thread::get_id() ? known.lock() : nullptr;
-    if (!rank || rank->ended()) continue;
-    for (const auto& finish : std::exchange(rank->helper_state().finishers, {})) {
-      for (const std::exception_ptr& error : finish()) {
-        std::fprintf(stderr, "rankwise: %s\n", text_of(error).c_str());
-        list.finisher_failed = true;
-      }
-    }
+/// Finishes the background work of a rank that exit() does not close.
+void finish_unclosed(const std::shared_ptr<Rank>& rank, RanksToClose& list) {
+  if (!rank || rank->ended()) return;
+  for (const std::exception_ptr& error : rank->run_finishers()) {
+    std::fprintf(stderr, "rankwise: %s\n", text_of(error).c_str());
+    list.finisher_failed = true;
   }
 }
 
@@ -66,7 +61,11 @@ void close_ranks_on_exit(int status, void* /*unused*/) {
     std::shared_ptr<Rank> rank = known.lock();
     if (!rank) continue;
     std::fflush(stdout);  // A launcher may end this process while it waits.
-    outcomes.push_back(std::async(&Rank::close_at_exit, std::move(rank)));
+    outcomes.push_back(std::async([&list, rank = std::move(rank)] {
+      const std::exception_ptr cause = rank->close_at_exit();
+      finish_unclosed(rank, list);
+      return cause;
+    }));
   }
   for (std::future<std::exception_ptr>& outcome : outcomes) {
     if (const std::exception_ptr cause = outcome.get()) {
@@ -74,7 +73,9 @@ void close_ranks_on_exit(int status, void* /*unused*/) {
       exit_with_failure();
     }
   }
-  finish_lone_ranks(list);
+  for (const auto& [known, thread] : list.lone_ranks) {
+    if (thread == std::this_thread::get_id()) finish_unclosed(known.lock(), list);
+  }
   if (list.finisher_failed) exit_with_failure();
 }
 

@@ -38,6 +38,9 @@ for start in "$program" sockets; do
     [[ -f run/000001-step-1/manifest.json ]] || fail "the save was not finished"
   done
 done
+rm -rf run
+exits 0 sockets save-mismatch run
+[[ -f run/000001-step-1/manifest.json ]] || fail "the save of a failed world was not finished"
 
 for rank in 0 2; do
   exits 0 job exit-late "$rank"

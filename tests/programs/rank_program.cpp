@@ -285,11 +285,17 @@ Config test_config() {
   return config;
 }
 
-void save_and_leave(const std::string& folder, bool exits) {
+void save_and_leave(const std::string& folder, const std::string& how) {
   Process process(test_config());
   train::Checkpoints checkpoints(process.world(), folder);
   checkpoints.start_save(1, train::State().add("w", Tensor::zeros({1 << 20})));
-  if (exits) std::exit(0);
+  if (how == "save-exit") std::exit(0);
+  if (how != "save-mismatch") return;
+  try {
+    process.world().allreduce(Tensor::zeros({1 + process.world().rank()}));
+  } catch (const MismatchError&) {
+    std::exit(0);
+  }
 }
 
 void print_gpus() {
@@ -308,7 +314,7 @@ int main(int argc, char** argv) {
   try {
     const std::vector<std::string> arguments(argv + 1, argv + argc);
     if (arguments.size() == 2 && arguments[0].starts_with("save-")) {
-      save_and_leave(arguments[1], arguments[0] == "save-exit");
+      save_and_leave(arguments[1], arguments[0]);
       return 0;
     }
     arguments == std::vector<std::string>{"gpus"}

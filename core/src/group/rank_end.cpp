@@ -53,11 +53,16 @@ bool Rank::caused_failure() const {
   return aborted_world_ && failure_ && is_failure_of(rank_, failure_);
 }
 
-void Rank::close_backend() {
+std::vector<std::exception_ptr> Rank::run_finishers() {
   std::vector<std::exception_ptr> errors;
   for (const auto& finish : std::exchange(helper_state_.finishers, {})) {
     for (const std::exception_ptr& error : finish()) errors.push_back(error);
   }
+  return errors;
+}
+
+void Rank::close_backend() {
+  const std::vector<std::exception_ptr> errors = run_finishers();
   if (!errors.empty() && running()) primitive_->abort(errors.front());
   const std::chrono::nanoseconds end = primitive_->now();
   primitive_->close();

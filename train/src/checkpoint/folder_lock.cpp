@@ -1,12 +1,9 @@
 // Implements FolderLock. The holder's file "owner" names its process, and a thread of the holder
-// touches that file as a heartbeat. Other runs only look whether the file's time changes, so the
-// hosts' clocks need not agree.
+// touches that file as a heartbeat.
 
 #include "checkpoint/folder_lock.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -20,6 +17,7 @@
 #include "checkpoint/checkpoint_folder.hpp"
 #include "rankwise/detail/text.hpp"
 #include "rankwise/train/checkpoints.hpp"
+#include "util/heartbeat.hpp"
 #include "util/scope_exit.hpp"
 
 namespace rankwise::train {
@@ -27,7 +25,6 @@ namespace {
 
 constexpr std::string_view kLockName = ".rankwise-lock";
 constexpr std::string_view kOwnerName = "owner";
-constexpr std::chrono::milliseconds kHeartbeatInterval{250};
 constexpr std::chrono::milliseconds kHeartbeatPoll{50};
 constexpr int kHeartbeatPolls = 100;
 
@@ -86,17 +83,6 @@ bool is_ended_or_stopped(pid_t process) {
   return name_end != std::string::npos && status.find_first_of("TXZ", name_end) == name_end + 2;
 }
 
-/// Returns the time at which a file last changed. It opens the file, because NFS answers a plain
-/// stat() from its cache.
-std::optional<std::pair<std::int64_t, std::int64_t>> last_heartbeat(const fs::path& file) {
-  const int descriptor = open(file.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
-  if (descriptor < 0) return std::nullopt;
-  struct stat status{};
-  fstat(descriptor, &status);
-  close(descriptor);
-  return std::pair(status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-}
-
 bool is_running(const LockOwner& owner, const fs::path& private_folder) {
   const bool local = !owner.pid_space.empty() && owner.pid_space == own_pid_space();
   if (local && owner.folder != private_folder.string()) return false;  // It is a copy of a lock.
@@ -148,10 +134,7 @@ FolderLock::FolderLock(const fs::path& folder, const std::string& caller)
     }
   }
   try {
-    heartbeat_ = std::make_unique<detail::StoppableThread>(
-        [file = private_folder_ / kOwnerName](const auto& sleep) {
-          while (sleep(kHeartbeatInterval)) utimensat(AT_FDCWD, file.c_str(), nullptr, 0);
-        });
+    heartbeat_ = start_heartbeat(heartbeat_file(private_folder_));
   } catch (const std::system_error& error) {
     release();
     require_success(folder, "lock", error.code());
@@ -169,6 +152,10 @@ void FolderLock::take(const fs::path& folder) {
   write_owner(prepared / private_folder_.filename() / kOwnerName, private_folder_);
   fs::rename(prepared, folder / kLockName, error);
   require_success(folder, "lock", error);
+}
+
+fs::path FolderLock::heartbeat_file(const fs::path& private_folder) {
+  return private_folder / kOwnerName;
 }
 
 bool FolderLock::held() const { return last_heartbeat(private_folder_ / kOwnerName).has_value(); }

@@ -29,6 +29,8 @@ class FolderLock {
   ~FolderLock() { release(); }
 
   const fs::path& private_folder() const { return private_folder_; }
+  /// Returns the file that has the heartbeat of the holder with this private folder.
+  static fs::path heartbeat_file(const fs::path& private_folder);
   /// Returns false once the lock was released, or lost to another run.
   bool held() const;
   /// In a child of fork() it does nothing, because the lock is the parent's.

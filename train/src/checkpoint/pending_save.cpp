@@ -8,14 +8,17 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <thread>
 #include <tuple>
 
 #include "rankwise/train/checkpoints.hpp"
+#include "util/heartbeat.hpp"
 
 namespace rankwise::train {
 namespace {
 
 constexpr std::size_t kReportChecksumBytes = 64;
+constexpr std::chrono::milliseconds kLongestPause{50};
 
 fs::path report_path(const fs::path& temp_folder, int member) {
   return temp_folder / fmt::format("rank-{:05}.report", member);
@@ -29,18 +32,6 @@ std::optional<Manifest> read_report(const fs::path& path) {
   const std::string_view packed = std::string_view(bytes).substr(kReportChecksumBytes);
   if (!bytes.starts_with(sha256(packed))) return std::nullopt;
   return unpack_manifest(packed);
-}
-
-/// Returns a number that changes while any member writes into the folder.
-std::uintmax_t bytes_in_folder(const fs::path& folder) {
-  std::uintmax_t total = 0;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    std::error_code ignored;
-    total += entry->file_size(ignored);
-  }
-  return total;
 }
 
 }  // namespace
@@ -74,6 +65,8 @@ void PendingSave::start() {
 
 void PendingSave::run_in_background(const Sleep& sleep) {
   try {
+    const auto heartbeat =
+        reports() ? start_heartbeat(report_path(job_.temp_folder, job_.member)) : nullptr;
     write();
     if (job_.member == 0) commit(sleep);
   } catch (const std::exception& error) {
@@ -98,30 +91,35 @@ void PendingSave::write() {
   }
 }
 
-void PendingSave::merge_report(int member, const Sleep& sleep) {
-  constexpr std::chrono::milliseconds kLongestPause{50};
+bool PendingSave::merge_report(int member, const Sleep& sleep) {
   const fs::path path = report_path(job_.temp_folder, member);
+  bool waits = true;
   try {
+    HeartbeatWatch watch(path);
     std::optional<Manifest> report = read_report(path);
     for (std::chrono::milliseconds pause{1}; !report; pause = std::min(2 * pause, kLongestPause)) {
-      const bool goes_on = sleep(pause);
+      waits = sleep(pause) && watch.silence_after(pause) < patience_.load();
       report = read_report(path);
-      if (!report && !goes_on)
+      if (!report && !waits)
         fail_at(job_.temp_folder, fmt::format("member {} has not finished its file", member));
     }
     manifest_.merge(std::move(*report));
+    return true;
   } catch (const CheckpointError& error) {
     std::error_code unknown;
     const bool withdrawn =
         !fs::exists(path, unknown) && !unknown && fs::exists(job_.temp_folder, unknown);
     note_error(error, withdrawn ? Cause::OtherMember : Cause::ThisMember);
+    return waits;
   }
 }
 
 // It waits for all members even after a failure. Removing the folder sooner would make the others
 // fail too, with errors that hide the cause.
 void PendingSave::commit(const Sleep& sleep) {
-  for (const int member : commit_.reporters) merge_report(member, sleep);
+  for (const int member : commit_.reporters) {
+    if (!merge_report(member, sleep)) break;
+  }
   try {
     if (!error_) {
       for (const int member : commit_.reporters) remove_file(report_path(job_.temp_folder, member));
@@ -158,25 +156,36 @@ void PendingSave::finish_file() {
 }
 
 std::string PendingSave::finish_commit(bool member_failed) {
-  in_background_ ? thread_.reset() : commit([](std::chrono::nanoseconds) { return false; });
+  // All reports have been written, but a file system's cache may show them late.
+  patience_ = member_failed ? std::chrono::minutes(0) : std::chrono::minutes(1);
+  if (!in_background_) {
+    commit([](std::chrono::nanoseconds pause) { return std::this_thread::sleep_for(pause), true; });
+  } else if (thread_) {
+    when_done_.wait();
+    thread_.reset();
+  }
   if (error_ && (!member_failed || cause_ == Cause::LostLock)) std::rethrow_exception(error_);
   return name_;
 }
 
-// The idle time is a count of polls, so it leaves out the time for which the process was stopped.
 std::exception_ptr PendingSave::finish_alone(const Patience& patience) {
-  constexpr std::chrono::milliseconds kPoll{250};
   if (getpid() != process_) return nullptr;
-  if (thread_ && job_.member == 0) {
-    std::uintmax_t written = 0;
-    for (std::chrono::nanoseconds idle{};
-         idle < patience() && when_done_.wait_for(kPoll) == std::future_status::timeout;) {
-      const std::uintmax_t before = std::exchange(written, bytes_in_folder(job_.temp_folder));
-      idle = written == before ? idle + kPoll : std::chrono::nanoseconds();
-    }
-  }
+  do {
+    patience_ = patience();
+  } while (thread_ && when_done_.wait_for(kLongestPause) == std::future_status::timeout);
   thread_.reset();
   return cause_ == Cause::OtherMember ? nullptr : error_;  // That member reports its own.
+}
+
+void PendingSave::wait_for_commit(std::chrono::nanoseconds patience,
+                                  std::chrono::nanoseconds longest) const {
+  if (job_.member == 0 || getpid() != process_) return;
+  HeartbeatWatch watch(FolderLock::heartbeat_file(job_.temp_folder.parent_path()));
+  for (std::error_code ignored; longest.count() > 0 && fs::exists(job_.temp_folder, ignored);
+       longest -= kLongestPause) {
+    std::this_thread::sleep_for(kLongestPause);
+    if (watch.silence_after(kLongestPause) >= patience) return;
+  }
 }
 
 }  // namespace rankwise::train

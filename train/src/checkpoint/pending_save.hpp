@@ -5,6 +5,7 @@
 
 #include <sys/types.h>
 
+#include <atomic>
 #include <chrono>
 #include <exception>
 #include <functional>
@@ -20,9 +21,9 @@
 
 namespace rankwise::train {
 
-/// Each member that has pieces, except rank 0, creates an empty report file before it writes. It
-/// fills that file with its partial manifest when it has finished, and removes it if it fails. A
-/// removal needs no space, so rank 0 also learns of a full disk.
+/// Each member that has pieces, except rank 0, creates an empty report file before it writes, and
+/// keeps a heartbeat on it. It fills that file with its partial manifest when it has finished, and
+/// removes it if it fails. A removal needs no space, so rank 0 also learns of a full disk.
 ///
 /// After start(), the work runs on a thread. Otherwise finish_file() and finish_commit() do it.
 /// Only the rank's thread may call the functions.
@@ -45,7 +46,7 @@ class PendingSave {
     int keep = 0;
     std::vector<int> reporters;  ///< The members for which reports() is true.
   };
-  /// Returns how long to wait for members whose files do not grow.
+  /// Returns how long to wait for a member whose heartbeat has stopped.
   using Patience = std::function<std::chrono::nanoseconds()>;
 
   /// Creates the member's report file, or throws a CheckpointError.
@@ -75,6 +76,9 @@ class PendingSave {
   /// After start(), waits for the thread without the help of other members. It returns the error
   /// that this member must report, or null. In a child of fork() it does nothing.
   std::exception_ptr finish_alone(const Patience& patience);
+  /// On a member other than rank 0, waits until rank 0 has committed the save, has given it up, or
+  /// has had no heartbeat for `patience`. It waits for `longest` at most.
+  void wait_for_commit(std::chrono::nanoseconds patience, std::chrono::nanoseconds longest) const;
 
  private:
   using Sleep = detail::StoppableThread::Sleep;
@@ -84,8 +88,8 @@ class PendingSave {
   void run_in_background(const Sleep& sleep);
   void write();
   void commit(const Sleep& sleep);
-  /// Waits for a member's report, and adds it to the manifest.
-  void merge_report(int member, const Sleep& sleep);
+  /// Waits for a member's report, and adds it to the manifest. Returns false if it has given up.
+  bool merge_report(int member, const Sleep& sleep);
   /// Keeps the error, unless an earlier one explains it.
   void note_error(const std::exception& error, Cause cause = Cause::ThisMember);
 
@@ -93,6 +97,7 @@ class PendingSave {
   Commit commit_;
   bool in_background_ = false;
   pid_t process_;
+  std::atomic<std::chrono::nanoseconds> patience_ = std::chrono::nanoseconds::max();
 
   // The thread owns these four until it has been joined.
   Manifest manifest_;

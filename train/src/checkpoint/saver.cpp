@@ -34,6 +34,9 @@ class RankSaves {
     if (const std::exception_ptr error = finish(*save)) errors_.push_back(error);
   }
 
+  /// Leaves a save to go on until the next throw_kept_error() or the end.
+  void take_over_later(std::shared_ptr<PendingSave> save) { ownerless_.push_back(std::move(save)); }
+
   /// Finishes the saves that change `run`. Each keeps its error for its own Saver.
   void finish_all_in(const RunFolder& run) const {
     for (const std::shared_ptr<PendingSave>& save : saves_) {
@@ -43,6 +46,7 @@ class RankSaves {
 
   /// Throws the oldest error that was kept, if there is one, and forgets it.
   void throw_kept_error() {
+    for (const std::shared_ptr<PendingSave>& save : std::exchange(ownerless_, {})) take_over(save);
     if (errors_.empty()) return;
     const std::exception_ptr error = errors_.front();
     errors_.erase(errors_.begin());
@@ -52,6 +56,7 @@ class RankSaves {
   /// Finishes all saves, and returns all errors.
   std::vector<std::exception_ptr> end() {
     for (const std::shared_ptr<PendingSave>& save : std::vector(saves_)) take_over(save);
+    ownerless_.clear();
     return std::exchange(errors_, {});
   }
 
@@ -59,14 +64,19 @@ class RankSaves {
   // Once the world has failed, a member may have been lost, and would never finish its file. A
   // simulated member's thread always finishes, and to wait for it keeps the run deterministic.
   std::exception_ptr finish(PendingSave& save) const {
-    return save.finish_alone([this]() -> std::chrono::nanoseconds {
-      if (!rank_.running() && !rank_.simulated()) return std::chrono::seconds(2);
-      return std::max<std::chrono::nanoseconds>(rank_.timeout(), std::chrono::minutes(1));
-    });
+    constexpr std::chrono::nanoseconds kShort = std::chrono::seconds(2);
+    const auto usual = std::max<std::chrono::nanoseconds>(rank_.timeout(), std::chrono::minutes(1));
+    const auto may_be_lost = [this] { return !rank_.running() && !rank_.simulated(); };
+    const std::exception_ptr error =
+        save.finish_alone([&] { return may_be_lost() ? kShort : usual; });
+    // A launcher ends rank 0 soon after any member has exited with a failure.
+    if (may_be_lost()) save.wait_for_commit(kShort, usual);
+    return error;
   }
 
   const detail::Rank& rank_;
   std::vector<std::shared_ptr<PendingSave>> saves_;
+  std::vector<std::shared_ptr<PendingSave>> ownerless_;
   std::vector<std::exception_ptr> errors_;
 };
 
@@ -95,8 +105,11 @@ std::int64_t aligned_copy_bytes(const Tensor& elements) {
 
 }  // namespace
 
+// An exception must end the world at once, or the other ranks would time out meanwhile.
 Saver::~Saver() {
-  if (pending_) rank_saves_->take_over(pending_);
+  if (!pending_) return;
+  std::uncaught_exceptions() > 0 ? rank_saves_->take_over_later(pending_)
+                                 : rank_saves_->take_over(pending_);
 }
 
 RankSaves& Saver::rank_saves() {
@@ -120,16 +133,12 @@ RunFolder& Saver::idle_run_folder(const fs::path& folder) {
 
 void Saver::copy_to_host(std::vector<OwnedPiece>& pieces, const CallSite& site) {
   std::int64_t bytes = 0;
-  Device gpu = Device::cpu();
-  for (const OwnedPiece& piece : pieces) {
-    bytes += aligned_copy_bytes(piece.elements);
-    if (detail::is_cuda(piece.elements.device())) gpu = piece.elements.device();
-  }
+  for (const OwnedPiece& piece : pieces) bytes += aligned_copy_bytes(piece.elements);
   if (copy_.numel() < bytes) {
     copy_ = {};
     try {
-      copy_ = detail::is_cuda(gpu) ? detail::pinned_bytes(bytes, gpu)
-                                   : detail::device_bytes(bytes, Device::cpu(), site);
+      // It is not pinned, because CUDA frees such memory in exit(), before the save has finished.
+      copy_ = detail::device_bytes(bytes, Device::cpu(), site);
     } catch (const BackendError& error) {
       fail_at(folder_, fmt::format("cannot copy the state to the host: {}\nhint: save() needs no "
                                    "such copy",

@@ -28,7 +28,8 @@ class Saver {
       : group_(std::move(group)), folder_(std::move(folder)), options_(options) {}
   Saver(const Saver&) = delete;
   Saver& operator=(const Saver&) = delete;
-  /// Finishes the pending save, and leaves its error with the rank.
+  /// Finishes the pending save, and leaves its error with the rank. During an exception, it leaves
+  /// the save itself there.
   ~Saver();
 
   fs::path save(const detail::HelperCall& call, const Arguments& arguments);

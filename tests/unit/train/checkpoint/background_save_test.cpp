@@ -234,6 +234,26 @@ TEST_CASE("rank 0 gives up on a member that was lost before it finished its file
   CHECK(train::list_committed(run.path()).empty());
 }
 
+TEST_CASE("an exception ends the world without waiting for the disk") {
+  const Scratch scratch;
+  std::promise<void> told;
+  const DiskWatch watch(scratch / "run", [go_on = told.get_future().share()](const std::string&,
+                                                                             const fs::path& path) {
+    if (path.filename() == "rank-00001.safetensors") go_on.wait();
+    return 0;
+  });
+  const auto rank_main = [&](ProcessGroup& world) {
+    Checkpoints checkpoints(world, scratch / "run");
+    checkpoints.start_save(1, filled_state(world, 1));
+    world.barrier();
+    if (world.rank() == 1) throw UsageError("the loss is NaN");
+    CHECK_FAILS(PeerError, "the loss is NaN", (world.barrier(), world.barrier()));
+    told.set_value();
+  };
+  CHECK_FAILS(UsageError, "the loss is NaN", run(world_of("tcp", 2), rank_main));
+  CHECK(latest_step(scratch / "run") == 1);
+}
+
 TEST_CASE("a virtual GPU's clock shows the copy, and nothing of the disk") {
   const auto times = [](const std::function<void(Checkpoints&, const State&, const Tensor&)>& use) {
     const Scratch scratch;

@@ -191,6 +191,8 @@ class Rank : public std::enable_shared_from_this<Rank> {
   /// Does the same within exit(), but frees nothing. It does nothing if the rank is within a call.
   /// If the rank has yet to wait for a call, it only returns an error that says so.
   std::exception_ptr close_at_exit();
+  /// Calls those of HelperState::finishers that have not run yet, and returns their errors.
+  std::vector<std::exception_ptr> run_finishers();
 
   /// After close(), returns whether the world's first cause is this rank's own failure, such as the
   /// one given to fail().
