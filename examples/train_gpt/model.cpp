@@ -25,6 +25,11 @@ void require_suitable(const Sizes& sizes, const Layout& layout, const Settings& 
         fmt::format("{} heads are too few for {} ranks of \"tp\"", sizes.heads, mesh["tp"].size()));
   }
   // A rank without a micro-batch would be missing from its experts' alltoalls.
+  if (mesh["ep"].size() > 1 && settings.tree_order &&
+      !std::has_single_bit(static_cast<unsigned>(mesh["fsdp"].size()))) {
+    throw std::runtime_error(
+        "with experts on several ranks, \"fsdp\" must be a power of two, or --tree-order off");
+  }
   const int ranks = layout.dense_replicas.size() / mesh["cp"].size();
   const auto each = static_cast<unsigned>(settings.micro_batches / ranks);
   const bool is_even = settings.micro_batches % ranks == 0;

@@ -61,6 +61,7 @@ experts() {
   world dp=2,ep=2 && trains --experts 3 && same_bits "$bits"
   world fsdp=2,ep=2 tcp && trains --experts 3 && same_bits "$bits"
   world fsdp=2,ep=4 && trains --experts 3 --zero 2 && near "$alone"
+  world fsdp=3,ep=2 && trains --experts 3 --micro-batches 6 --tree-order off && near "$alone"
   world dp=2,fsdp=2,pp=2,tp=2,cp=2,ep=2 sim virtual
   trains --experts 3 --chunks 2 && near "$alone"
 
@@ -74,6 +75,7 @@ errors() {
   world pp=3 && refuses --chunks 2 && says '4 layers are too few for 3 stages of 2 chunks'
   world cp=3 && refuses && says '"cp" must divide --seq'
   world ep=3 && refuses && says '--micro-batches must be 3 times a power of two, but it is 8'
+  world fsdp=3,ep=2 && refuses && says '"fsdp" must be a power of two, or --tree-order off'
   world dp=1
   refuses --model absent && says 'absent: it cannot be read'
   refuses --data text --seq 65 && says 'only 64 positions'

@@ -24,8 +24,8 @@
 //   rank_program exit-failing RANK   it calls exit(4) when no call needs it any more
 //   rank_program fork-kill RANK      it forks a child that lingers, and is then killed
 //   rank_program fork-exit RANK      it forks children that exit or return, between two sums
-//   rank_program save-exit|save-return FOLDER   a Process starts a save, and neither waits nor
-//                                    closes
+//   rank_program save-exit|save-return|save-mismatch FOLDER   a Process starts a save, and
+//                                    neither waits nor closes; the last exits after a mismatch
 //   rank_program suspend SECONDS     the last rank suspends the others while they wait for it
 
 #include <sys/wait.h>

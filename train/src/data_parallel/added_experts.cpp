@@ -24,6 +24,7 @@ void GradientSync::add_experts(const std::shared_ptr<GradientSync>& experts, Cal
   }
   all_parameters_ = std::move(all);
   experts_ = experts;
+  counts_name_ += " with experts";  // So a member that has added none gets a MismatchError.
   experts->dense_ = weak_from_this();
   experts->in_model_ = in_model_;
   experts->last_step_ = {};

@@ -97,7 +97,9 @@ void IdleCheck::refuse(const Operation& collective, const ModelGroup& group, int
           group.least_busy, step_.name, step_.location(), options_.total_micro_batches(),
           options_.contexts(), rank, round + 1, group.least_busy, group.fewest_micro_batches,
           options_.contexts(),
-          options_.tree_order ? " (with tree_order, that times a power of two)" : ""),
+          options_.tree_order ? " (with tree_order, that times a power of two; any shard_size must "
+                                "be a power of two as well)"
+                              : ""),
       {std::min(rank, group.least_busy), std::max(rank, group.least_busy)});
 }
 

@@ -174,7 +174,7 @@ class ShardSync : public detail::GradientSync {
     for (UnitState& state : units_) {
       if (state.unit.declaration().resident && state.chunks.has(pass().chunk)) end_backward(state);
     }
-    if (pass().round == assignment().rounds - 1) finish_reduction();
+    if (pass().round == assignment().rounds - 1 && pass().chunk == 0) finish_reduction();
   }
 
   void end_step() override {

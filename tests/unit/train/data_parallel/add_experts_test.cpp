@@ -177,6 +177,15 @@ TEST_CASE("experts cannot be added after an optimizer has got the dense paramete
   });
 }
 
+TEST_CASE("a member that has not added its experts is found") {
+  CHECK_FAILS(MismatchError, "with experts", simulate(2, [](ProcessGroup& world) {
+                train::DataParallel dense(world, {ones_named("w")});
+                train::DataParallel experts(group_of_one(world), {ones_named("e")});
+                if (world.rank() == 0) dense.add_experts(experts);
+                dense.compute_gradients([](int) { return 1; });
+              }));
+}
+
 TEST_CASE("in a queued step, a skipped expert's calls are never matched with a dense unit's") {
   const auto step = [](ProcessGroup& world) {
     ShardedDataParallel dense(world, {{"u", {{"w", {32}}}}}, nullptr, {.prefetch = 0});
