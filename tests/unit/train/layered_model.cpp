@@ -250,13 +250,20 @@ class LayeredModel {
   std::map<std::pair<int, int>, Row> inputs_;  // By micro-batch and place in the model.
 };
 
-void merge_gradient(Gradients& all, const train::Parameter& parameter,
-                    const std::vector<float>& held) {
-  std::vector<float>& whole = all.try_emplace(parameter.name, kRowSize, NAN).first->second;
-  const auto place =
-      std::span(whole).subspan(parameter.part ? parameter.part->first : 0, held.size());
-  if (!std::isnan(place[0])) CHECK(std::ranges::equal(place, held));
-  std::ranges::copy(held, place.begin());
+/// A rank's gradients by name, each with the index of its first element.
+using HeldGradients = std::map<std::string, std::pair<std::int64_t, std::vector<float>>>;
+
+Gradients merge_gradients(const std::vector<HeldGradients>& ranks) {
+  Gradients all;
+  for (const HeldGradients& of_rank : ranks) {
+    for (const auto& [name, held] : of_rank) {
+      std::vector<float>& whole = all.try_emplace(name, kRowSize, NAN).first->second;
+      const auto place = std::span(whole).subspan(held.first, held.second.size());
+      if (!std::isnan(place[0])) CHECK(std::ranges::equal(place, held.second));
+      std::ranges::copy(held.second, place.begin());
+    }
+  }
+  return all;
 }
 
 }  // namespace
@@ -266,18 +273,23 @@ Gradients gradients_of(const LayeredRun& options, const std::string& backend) {
   for (int m = 0; m < options.micro_batches; ++m) samples += samples_of(m);
   Gradients all;
   std::mutex mutex;
-  run(world_of(backend, options.size()), [&](ProcessGroup& world) {
+  const auto rank_main = [&](ProcessGroup& world) {
     LayeredModel model(world, options);
     const std::int64_t counted = model.run_steps();
     CHECK(counted == samples);
+    HeldGradients own;
     for (const train::Parameter& parameter : model.replicas().parameters()) {
       if (!options.queued && parameter.name != "tied")
         CHECK(*parameter.used == (parameter.name != "expert0.1"));
-      const std::vector held = parameter.gradient.to_vector<float>();
-      const std::scoped_lock lock(mutex);
-      merge_gradient(all, parameter, held);
+      own[parameter.name] = {parameter.part ? parameter.part->first : 0,
+                             parameter.gradient.to_vector<float>()};
     }
-  });
+    const std::vector<HeldGradients> ranks = allgather_object(world, own);
+    const std::scoped_lock lock(mutex);
+    all = merge_gradients(ranks);  // Under a launcher, each process needs the result.
+  };
+  backend == chosen_backend() ? run(world_of(options.size()), rank_main)
+                              : rankwise::run(world_of(backend, options.size()), rank_main);
   CHECK(std::ssize(all) == 1 + options.layers * (options.ep > 0 ? 3 : 1));
   return all;
 }
