@@ -160,7 +160,7 @@ Tensor input_gradient(const Tensor& dy, const Tensor& w) {
   const Tensor dx = zeros(rows_of(dy), rows_of(w), dy);
   const Kernel::Product product{rows_of(dy), rows_of(w), columns_of(w)};
   launch({.name = "input gradient", .reads = {dy, w}, .writes = {dx}, .computes = product},
-         [&](Floats& m) { m(dx).noalias() += m(dy) * m(w).transpose(); });
+         [&](Floats& m) { m(dx).noalias() = m(dy) * m(w).transpose(); });
   return dx;
 }
 

@@ -24,7 +24,7 @@ struct GradientFactor {
   /// A Float64 scalar. The optimizer's next step multiplies the gradient by it, and sets it to 1.
   Tensor factor;
   /// It is alive while the guard that sets the factor is.
-  std::weak_ptr<const void> guard = {};
+  std::weak_ptr<const void> guard;
 };
 
 /// Each thread has a table of the optimizers that it has made. Any thread may call its functions.

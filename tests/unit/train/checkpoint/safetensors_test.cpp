@@ -1,6 +1,8 @@
 // Tests load_safetensors() and safetensors_names(): every layout, the bytes that a rank reads, the
 // folders that Hugging Face writes, and files that are damaged or of another kind.
 
+#include <fmt/format.h>
+
 #include <numeric>
 
 #include "fuzzing.hpp"
@@ -35,8 +37,8 @@ std::string safetensors_of(const std::vector<FileTensor>& tensors) {
   std::string header = R"({"__metadata__":{"format":"pt"})";
   std::string data;
   for (const auto& [name, code, values] : tensors) {
-    header += ",\"" + name + R"(":{"dtype":")" + code + R"(","shape":)" +
-              to_string(values.shape()) + R"(,"data_offsets":[)" + std::to_string(data.size());
+    header += fmt::format(R"(,"{}":{{"dtype":"{}","shape":{},"data_offsets":[{})", name, code,
+                          to_string(values.shape()), data.size());
     data.append(static_cast<const char*>(values.data()), values.bytes());
     header += "," + std::to_string(data.size()) + "]}";
   }

@@ -66,6 +66,7 @@ class RoutingCheck {
 
   void dispatch(bool per_choice) const {
     std::vector<Tensor> inputs;
+    inputs.reserve(choices_.of_member.size());
     for (int m = 0; m < std::ssize(choices_.of_member); ++m)
       inputs.push_back(sample(dtype_, shape_of(m, per_choice), m));
     const Tensor in = inputs[member_].to(device_);
@@ -134,6 +135,19 @@ class RoutingCheck {
   Device device_;
 };
 
+/// Makes several routings at once, as a pipeline does. The first has no tokens on any member.
+auto random_routings(const ProcessGroup& world, ExpertParallel& experts, int count,
+                     unsigned& seed) {
+  std::vector<std::pair<RandomChoices, Routing>> routed;
+  for (const std::int64_t k : {2, 0, 1, 2, 5}) {
+    const RandomChoices choices(world.size(), count, k, routed.empty() ? 0 : 9, ++seed);
+    const Tensor& own = choices.of_member[world.rank()];
+    routed.emplace_back(
+        choices, experts.route(seed % 2 == 0 ? own : own.to(DType::Int32).to(world.device())));
+  }
+  return routed;
+}
+
 TEST_CASE("random routings move rows as a serial computation does" *
           doctest::test_suite("backends")) {
   const std::vector<std::pair<DType, Shape>> kinds{
@@ -144,16 +158,7 @@ TEST_CASE("random routings move rows as a serial computation does" *
       unsigned seed = 0;
       for (const int count : {1, 3, 7}) {
         ExpertParallel experts(world, count);
-        // All routings are made first, as in a pipeline. The first has no tokens on any member.
-        std::vector<std::pair<RandomChoices, Routing>> routed;
-        for (const std::int64_t k : {2, 0, 1, 2, 5}) {
-          const RandomChoices choices(size, count, k, routed.empty() ? 0 : 9, ++seed);
-          const Tensor& own = choices.of_member[world.rank()];
-          routed.emplace_back(
-              choices,
-              experts.route(seed % 2 == 0 ? own : own.to(DType::Int32).to(world.device())));
-        }
-        for (const auto& [choices, routing] : routed) {
+        for (const auto& [choices, routing] : random_routings(world, experts, count, seed)) {
           const auto& [dtype, row] = kinds[++seed % kinds.size()];
           const RoutingCheck check(world, experts, choices, routing, dtype, row);
           check.dispatch(false);

@@ -92,6 +92,16 @@ TEST_CASE("a step of master weights has the bits of widening, stepping and round
   });
 }
 
+/// A guard does not scale padding, whose values mean nothing.
+void check_bits_of_first(std::int64_t count, MasterModel model) {
+  for (Parameter& parameter : model.plain) parameter.value = parameter.value.slice(0, count);
+  for (Parameter& parameter : model.mixed) {
+    parameter.value = parameter.value.slice(0, count);
+    parameter.working_value = parameter.working_value.slice(0, count);
+  }
+  model.check_bits();
+}
+
 TEST_CASE("a guard loses no small gradient of 16 bits, in shards made by hand" *
           doctest::test_suite("backends")) {
   run(gpu_world(2), [](ProcessGroup& world) {
@@ -115,16 +125,7 @@ TEST_CASE("a guard loses no small gradient of 16 bits, in shards made by hand" *
         if (plain_guard.admit()) plain.step();
         CHECK(same_bits(before, model.plain[0].value) == std::isinf(unit));
         if (!std::isinf(unit)) CHECK(guard.norm() == plain_guard.norm());
-        // The guard does not scale padding, whose values mean nothing.
-        MasterModel unpadded = model;
-        for (Parameters* list : {&unpadded.mixed, &unpadded.plain}) {
-          for (Parameter& parameter : *list) {
-            parameter.value = parameter.value.slice(0, 5 - world.rank());
-            if (list == &unpadded.mixed)
-              parameter.working_value = parameter.working_value.slice(0, 5 - world.rank());
-          }
-        }
-        unpadded.check_bits();
+        check_bits_of_first(5 - world.rank(), model);
       }
     }
   });
