@@ -42,22 +42,23 @@ std::string other_device_text(const Device& other, const Device& own) {
   return to_string(other) + (to_string(other) == to_string(own) ? " of another world" : "");
 }
 
+std::vector<std::int64_t> stated_sizes(const Kernel& kernel) {
+  if (const auto* p = std::get_if<Kernel::Product>(&kernel.computes)) return {p->m, p->n, p->k};
+  if (const auto* a = std::get_if<Kernel::Attention>(&kernel.computes))
+    return {a->sequences, a->heads, a->queries, a->keys, a->head_size};
+  return {};
+}
+
 void require_valid(const Kernel& kernel, const Device& device, const CallSite& site) {
   const auto refuse = [&](const std::string& why) {
     throw UsageError(fmt::format("{}: {}", detail::kernel_text(kernel.name, site), why));
   };
   if (!std::isfinite(kernel.flops) || kernel.flops < 0)
     refuse(fmt::format("its flops are {}, but must be finite and at least 0", kernel.flops));
-  const auto require_sizes = [&](std::initializer_list<std::int64_t> sizes) {
-    for (const std::int64_t size : sizes) {
-      if (size < 0 || size > std::int64_t{1} << 31)
-        refuse(fmt::format("it computes with a size of {}, but each must be from 0 to 2^31", size));
-    }
-  };
-  if (const auto* p = std::get_if<Kernel::Product>(&kernel.computes))
-    require_sizes({p->m, p->n, p->k});
-  if (const auto* a = std::get_if<Kernel::Attention>(&kernel.computes))
-    require_sizes({a->sequences, a->heads, a->queries, a->keys, a->head_size});
+  for (const std::int64_t size : stated_sizes(kernel)) {
+    if (size < 0 || size > std::int64_t{1} << 31)
+      refuse(fmt::format("it computes with a size of {}, but each must be from 0 to 2^31", size));
+  }
   if (kernel.time && (kernel.time->count() < 0 || *kernel.time > std::chrono::years(100)))
     refuse(fmt::format("its time is {} ns, but must be from 0 to 100 years", kernel.time->count()));
   for (const auto* tensors : {&kernel.reads, &kernel.writes}) {
