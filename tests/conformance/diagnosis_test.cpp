@@ -60,6 +60,9 @@ TEST_CASE("a deadlock is reported long before the timeout, in the simulator's wo
                                       },
                                       [](ProcessGroup& world) {
                                         const ProcessGroup twin = world.split(0, 0, "twin").value();
+                                        // On NCCL, rank 0 may stay in the split for long, and the
+                                        // others deadlock without it.
+                                        twin.barrier();
                                         (world.rank() == 2 ? twin : world).barrier();
                                       }});
 }

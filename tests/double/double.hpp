@@ -99,8 +99,9 @@ std::vector<std::string> launch_ranges(int gpu);
 
 /// Makes the next call of `function` on that GPU throw a BackendError. The name is that of a
 /// detail::Cuda function, such as "allocate", or "nccl join", "nccl launch", "nccl revoke",
-/// "nccl abort", "nccl allocate", "nccl free" or "nccl register".
-void fail_next(int gpu, const std::string& function);
+/// "nccl abort", "nccl allocate", "nccl free" or "nccl register". `times` replaces the number of
+/// calls that are still to fail.
+void fail_next(int gpu, const std::string& function, int times = 1);
 /// Makes NCCL's kernels on that GPU hang, and its communicators report an error, until
 /// they are aborted.
 void break_network(int gpu);

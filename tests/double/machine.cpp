@@ -54,7 +54,10 @@ Machine::DriverCall Machine::call(int gpu, const std::string& function) {
 }
 
 void Machine::fail_if_asked(int gpu, const std::string& function) {
-  if (failures.erase({gpu, function}) > 0) throw BackendError(function + " failed, as injected");
+  const auto left = failures.find({gpu, function});
+  if (left == failures.end() || left->second == 0) return;
+  --left->second;
+  throw BackendError(function + " failed, as injected");
 }
 
 void* Machine::add(std::unique_ptr<MemoryBlock> block) {
@@ -259,9 +262,9 @@ void run_until_blocked() {
     idle_passes = Machine::get().advance() ? 0 : idle_passes + 1;
 }
 
-void fail_next(int gpu, const std::string& function) {
+void fail_next(int gpu, const std::string& function, int times) {
   const Machine::Lock state = Machine::get().lock();
-  Machine::get().failures.emplace(gpu, function);
+  Machine::get().failures[{gpu, function}] = times;
 }
 
 Counts counts() {

@@ -119,7 +119,7 @@ class Machine {
   long aborts = 0;
   std::uint64_t captures = 0;
   Counts counts;
-  std::set<std::pair<int, std::string>> failures;
+  std::map<std::pair<int, std::string>, int> failures;
 
  private:
   Machine();

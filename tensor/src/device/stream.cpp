@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -42,11 +43,16 @@ std::string other_device_text(const Device& other, const Device& own) {
   return to_string(other) + (to_string(other) == to_string(own) ? " of another world" : "");
 }
 
-std::vector<std::int64_t> stated_sizes(const Kernel& kernel) {
-  if (const auto* p = std::get_if<Kernel::Product>(&kernel.computes)) return {p->m, p->n, p->k};
+/// Returns a size in Kernel::computes that is out of range, if there is one.
+std::optional<std::int64_t> invalid_size(const Kernel& kernel) {
+  std::array<std::int64_t, 5> sizes{};
+  if (const auto* p = std::get_if<Kernel::Product>(&kernel.computes)) sizes = {p->m, p->n, p->k};
   if (const auto* a = std::get_if<Kernel::Attention>(&kernel.computes))
-    return {a->sequences, a->heads, a->queries, a->keys, a->head_size};
-  return {};
+    sizes = {a->sequences, a->heads, a->queries, a->keys, a->head_size};
+  for (const std::int64_t size : sizes) {
+    if (size < 0 || size > std::int64_t{1} << 31) return size;
+  }
+  return std::nullopt;
 }
 
 void require_valid(const Kernel& kernel, const Device& device, const CallSite& site) {
@@ -55,10 +61,8 @@ void require_valid(const Kernel& kernel, const Device& device, const CallSite& s
   };
   if (!std::isfinite(kernel.flops) || kernel.flops < 0)
     refuse(fmt::format("its flops are {}, but must be finite and at least 0", kernel.flops));
-  for (const std::int64_t size : stated_sizes(kernel)) {
-    if (size < 0 || size > std::int64_t{1} << 31)
-      refuse(fmt::format("it computes with a size of {}, but each must be from 0 to 2^31", size));
-  }
+  if (const std::optional<std::int64_t> size = invalid_size(kernel))
+    refuse(fmt::format("it computes with a size of {}, but each must be from 0 to 2^31", *size));
   if (kernel.time && (kernel.time->count() < 0 || *kernel.time > std::chrono::years(100)))
     refuse(fmt::format("its time is {} ns, but must be from 0 to 100 years", kernel.time->count()));
   for (const auto* tensors : {&kernel.reads, &kernel.writes}) {

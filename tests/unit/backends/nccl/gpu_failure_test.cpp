@@ -57,11 +57,14 @@ TEST_CASE("a refusal on one rank's GPU ends the world, and names the rank and th
       const bool staged = backend == "tcp" || backend == "sim";
       const Tensor data =
           Tensor::zeros({9}, DType::Float32, staged ? Device::cuda(world.rank()) : Device::cpu());
-      if (world.rank() == 1) gpus::fail_next(1, function);
+      // The rank and its watchdog both ask whether a call is done. One's failure does not count if
+      // the other has meanwhile seen the call end.
+      if (world.rank() == 1) gpus::fail_next(1, function, function == "done" ? 2 : 1);
       (backend == "nccl-copies" ? world.iallgather(data.slice(0, 3).clone(), data, at(5))
                                 : world.iallreduce(data, ReduceOp::Sum, at(5)))
           .wait();
     });
+    gpus::fail_next(1, function, 0);
     CHECK_SAYS(error, "rank 1 cannot go on with all");
     CHECK_SAYS(error, "at job.cpp:5: ");
     CHECK_SAYS(error, function + " failed");
