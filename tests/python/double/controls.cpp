@@ -60,7 +60,8 @@ void bind_controls(nb::module_& module) {
       .def_ro("nccl_groups", &gpus::Counts::nccl_groups);
   module.def("counts", &gpus::counts);
   module.def("set_count", &gpus::set_count);
-  module.def("fail_next", &gpus::fail_next);
+  module.def("fail_next",
+             [](int gpu, const std::string& function) { gpus::fail_next(gpu, function); });
 }
 
 }  // namespace
