@@ -11,6 +11,7 @@ rankwise_library(core
   src/diagnosis/call_errors.cpp src/diagnosis/call_table.cpp src/diagnosis/deadlock_detector.cpp
     src/diagnosis/digraph.cpp src/diagnosis/finite_check.cpp src/diagnosis/flight_recorder.cpp
     src/diagnosis/hang_analysis.cpp src/diagnosis/running_clock.cpp src/diagnosis/wait_graph.cpp
+  src/membership/generation.cpp
   src/backend/compare_configs.cpp src/backend/envelope.cpp src/backend/primitive.cpp
     src/backend/staging.cpp src/backend/window_server.cpp src/backend/with_windows.cpp
   src/collectives/algorithms.cpp src/collectives/all_pairs_algorithms.cpp
@@ -21,12 +22,14 @@ rankwise_library(core
     src/trace/event_list.cpp src/trace/log.cpp src/trace/trace_file.cpp src/trace/trace_header.cpp
     src/trace/trace_json.cpp src/trace/trace_writer.cpp src/trace/tracer.cpp
   src/group/batch.cpp src/group/call_observer.cpp src/group/calls.cpp src/group/comm_handle.cpp
-    src/group/failure_check.cpp src/group/gpu_calls.cpp src/group/graph_launch_check.cpp
+    src/group/elastic_member.cpp src/group/failure_check.cpp src/group/gpu_calls.cpp
+    src/group/graph_launch_check.cpp
     src/group/internal_group.cpp src/group/member.cpp src/group/print.cpp
     src/group/process_group.cpp src/group/rank.cpp src/group/rank_end.cpp src/group/rank_gpu.cpp
     src/group/rank_lock.cpp src/group/rank_races.cpp src/group/rank_windows.cpp
     src/group/this_rank.cpp src/group/window_registry.cpp
-  src/helpers/attachment.cpp src/helpers/groups.cpp src/helpers/helper_call.cpp src/helpers/mesh.cpp
+  src/helpers/attachment.cpp src/helpers/elastic.cpp src/helpers/groups.cpp
+    src/helpers/helper_call.cpp src/helpers/mesh.cpp
     src/helpers/neighbours.cpp src/helpers/norm.cpp src/helpers/object.cpp src/helpers/random.cpp
     src/helpers/replica_comparison.cpp src/helpers/require_same.cpp
     src/helpers/require_same_object.cpp src/helpers/scalars.cpp

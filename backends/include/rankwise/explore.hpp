@@ -61,6 +61,11 @@ class Counterexample : public Error {
 /// world's config is invalid, it throws a ConfigError before it runs any world.
 std::int64_t explore(const Exploration& worlds, const RankMain& rank_main);
 
+/// Does the same with run_elastic(). With Exploration::crashes, each crash is also combined with a
+/// second one at each later message and call of the recovery. A job that ends because too few
+/// members are left is not a failure.
+std::int64_t explore(const Exploration& worlds, const ElasticMain& rank_main);
+
 /// Calls `test` once with the config of each world, and otherwise behaves as above. Use it for a
 /// test that calls simulate() itself, in order to check the results or to restart after a crash.
 std::int64_t explore(const Exploration& worlds, const std::function<void(const Config&)>& test);

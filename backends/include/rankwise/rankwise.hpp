@@ -9,6 +9,7 @@
 #include "rankwise/batch.hpp"          // IWYU pragma: export
 #include "rankwise/cluster.hpp"        // IWYU pragma: export
 #include "rankwise/config.hpp"         // IWYU pragma: export
+#include "rankwise/elastic.hpp"        // IWYU pragma: export
 #include "rankwise/errors.hpp"         // IWYU pragma: export
 #include "rankwise/explore.hpp"        // IWYU pragma: export
 #include "rankwise/graph.hpp"          // IWYU pragma: export

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "rankwise/config.hpp"
+#include "rankwise/elastic.hpp"
 #include "rankwise/process_group.hpp"
 
 namespace rankwise {
@@ -31,6 +32,19 @@ void run(const Config& config, const RankMain& rank_main);
 
 /// Does the same with the config that Config::from_environment() returns.
 void run(const RankMain& rank_main);
+
+/// The function that each member of an elastic job runs, once in each generation.
+using ElasticMain = std::function<void(ProcessGroup&, const Generation&)>;
+
+/// Works as run() does, but goes on when ranks are lost or join. Every member's `rank_main` is then
+/// unwound by a PeerError, and called again on the same thread with a smaller or a larger world, in
+/// which the survivors keep their order. Memory outside `rank_main` stays, but the outputs of
+/// unfinished calls, and all that was computed from them, are undefined.
+///
+/// It returns when the survivors have finished. It throws the PeerError if this member was dropped,
+/// if fewer than Config::Elastic::min_size survive, or if the survivors are not more than half of
+/// the generation, or exactly half with its rank 0. Any other error ends the job, as in run().
+void run_elastic(const Config& config, const ElasticMain& rank_main);
 
 /// The ranks that launch() runs in the background. The destructor waits for them. If the world
 /// failed and join() was never called, the destructor prints the error on standard error.

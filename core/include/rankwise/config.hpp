@@ -47,6 +47,14 @@ struct Intervals {
   /// A rank is not taken for frozen before it has been silent this long, whatever the timeout.
   std::chrono::nanoseconds silence = std::chrono::seconds(5);
 };
+
+/// What the world of one generation of run_elastic() does differently. Its timeouts are losses.
+struct GenerationSetup {
+  /// A process keeps this local rank, and so its GPU, whatever its rank becomes.
+  std::optional<int> local_rank;
+  /// The start of the world calls it periodically. It throws once that start cannot succeed.
+  std::function<void()> check_start;
+};
 }  // namespace detail
 
 /// The description of a world, which is the set of all ranks of a job. Each field has the name of
@@ -123,6 +131,16 @@ struct Config {
     bool threads_act_as_processes = false;
   };
 
+  /// The sizes between which the world of run_elastic() may shrink and grow.
+  struct Elastic {
+    /// With fewer survivors than this, the PeerError ends the job.
+    int min_size = 1;
+    /// Newcomers wait while the world has this many ranks. If it is empty, there is no limit.
+    std::optional<int> max_size;
+
+    bool operator==(const Elastic&) const = default;
+  };
+
   /// The backend: "sim", "tcp", "nccl", or a name in `backends`. If it is empty, it is "tcp" under
   /// a launcher or when `rank` is set, and "sim" otherwise.
   std::string backend;
@@ -166,6 +184,11 @@ struct Config {
   std::string source;
   /// This field is no part of the interface.
   detail::Intervals intervals;
+  /// The options of run_elastic(), which takes the defaults if it is empty. run() ignores it. All
+  /// ranks must have the same.
+  std::optional<Elastic> elastic;
+  /// This field is no part of the interface.
+  std::optional<detail::GenerationSetup> generation;
 
   /// Reads a config from a JSON file, as parse() does. Relative paths in it start at the file's
   /// folder. A file that cannot be read also throws a ConfigError.

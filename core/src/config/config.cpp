@@ -102,6 +102,14 @@ void validate_sim(const Config::Sim& sim, int size) {
   validate_play(sim, size);
 }
 
+void validate_elastic(const Config::Elastic& elastic) {
+  require_value(elastic.min_size >= 1 && elastic.min_size <= kMaxWorldSize, "elastic.min_size",
+                elastic.min_size, fmt::format("from 1 to {}", kMaxWorldSize));
+  const int max_size = elastic.max_size.value_or(kMaxWorldSize);
+  require_value(max_size >= elastic.min_size && max_size <= kMaxWorldSize, "elastic.max_size",
+                max_size, fmt::format("from {} to {}", elastic.min_size, kMaxWorldSize));
+}
+
 void require_cluster_capacity(const Config::Sim& sim, int size) {
   if (!sim.cluster.nodes) return;
   const std::int64_t per_node = ranks_per_node(sim);
@@ -143,6 +151,8 @@ void validate(const Config& config) {
     throw ConfigError(
         fmt::format("\"mesh\" is {}, but {}", shorten(axes_text(config.mesh), 200), *error));
   }
+
+  if (config.elastic) validate_elastic(*config.elastic);
 
   // The same file may run on another backend, with fewer ranks than its faults refer to.
   validate_sim(config.sim, config.backend == "sim" ? size : kMaxWorldSize);

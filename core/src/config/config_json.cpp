@@ -78,6 +78,12 @@ Value::Readers readers_of(Config::Nccl& nccl) {
           {"register_buckets", [&](const Value& v) { nccl.register_buckets = v.boolean(); }}};
 }
 
+Value::Readers readers_of(Config::Elastic& elastic) {
+  constexpr int kMaxSize = detail::kMaxWorldSize;
+  return {{"min_size", [&](const Value& v) { elastic.min_size = v.whole_number(1, kMaxSize); }},
+          {"max_size", [&](const Value& v) { elastic.max_size = v.whole_number(1, kMaxSize); }}};
+}
+
 /// Throws if a key of `section` appears at the top level, either as "key" or in the manual's
 /// notation "section.key".
 void refuse_misplaced_key(const Value& top, const std::string& section, const std::string& key) {
@@ -119,15 +125,18 @@ void read(const Value& value, Config& config, const fs::path& folder) {
        }},
       {"trace_limit", [&](const Value& v) { config.trace_limit = v.bytes(); }},
   };
+  Config::Elastic elastic;
   const std::map<std::string, Value::Readers> sections{{"sim", readers_of(config.sim, folder)},
                                                        {"tcp", readers_of(config.tcp)},
-                                                       {"nccl", readers_of(config.nccl)}};
+                                                       {"nccl", readers_of(config.nccl)},
+                                                       {"elastic", readers_of(elastic)}};
   for (const auto& section : sections) {
     readers[section.first] = [&](const Value& v) { v.read_object(section.second); };
     for (const auto& [key, reader] : section.second)
       refuse_misplaced_key(value, section.first, key);
   }
   value.read_object(readers);
+  if (value.find("elastic")) config.elastic = elastic;
 }
 
 /// Throws if the trace's path names the file `input`, because a run replaces its trace file.

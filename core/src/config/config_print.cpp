@@ -61,6 +61,10 @@ OrderedJson json_of(const Config& config) {
                   {"copy_allgather", config.nccl.copy_allgather},
                   {"copy_transfers", config.nccl.copy_transfers},
                   {"register_buckets", config.nccl.register_buckets}};
+  if (config.elastic) {
+    json["elastic"]["min_size"] = config.elastic->min_size;
+    if (config.elastic->max_size) json["elastic"]["max_size"] = *config.elastic->max_size;
+  }
   return json;
 }
 

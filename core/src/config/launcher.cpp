@@ -171,7 +171,9 @@ void require_device_on(const std::string& backend, const Config& config) {
 
 Placement place(const Config& config, int rank, const Environment& environment) {
   const bool nccl = config.backend == "nccl" && !config.nccl.binds_late;
-  const int on_host = config.rank ? local_rank(config, environment).value_or(rank) : rank;
+  std::optional<int> given = config.generation ? config.generation->local_rank : std::nullopt;
+  if (!given && config.rank) given = local_rank(config, environment);
+  const int on_host = given.value_or(rank);
   const int local = config.backend == "sim" ? rank % ranks_per_node(config.sim) : on_host;
   if (!nccl && config.device != "cuda") return {.local_rank = local};
   int gpus = 0;

@@ -28,15 +28,6 @@ std::string first_slurm_host(std::string_view list) {
   return host;
 }
 
-/// Derives candidate ports from a job's id. They lie above Linux's range of ephemeral ports.
-std::vector<std::uint16_t> ports_for_job(std::string_view job) {
-  std::uint32_t hash = 0;
-  for (const char c : job) hash = hash * 31 + static_cast<unsigned char>(c);
-  std::vector<std::uint16_t> ports(8);
-  for (std::uint16_t& port : ports) port = static_cast<std::uint16_t>(61440 + (hash += 509) % 4096);
-  return ports;
-}
-
 std::optional<std::string> find_rendezvous_host(const std::optional<LauncherRank>& launcher_rank,
                                                 const Environment& environment) {
   if (std::optional<std::string> host = environment("MASTER_ADDR")) {
@@ -88,6 +79,14 @@ bool is_loopback(std::string_view host) {
 }
 
 }  // namespace
+
+std::vector<std::uint16_t> ports_for_job(std::string_view job) {
+  std::uint32_t hash = 0;
+  for (const char c : job) hash = hash * 31 + static_cast<unsigned char>(c);
+  std::vector<std::uint16_t> ports(8);
+  for (std::uint16_t& port : ports) port = static_cast<std::uint16_t>(61440 + (hash += 509) % 4096);
+  return ports;
+}
 
 RendezvousInfo find_rendezvous(const Config& config, const Environment& environment) {
   std::optional<LauncherRank> launcher_rank = find_launcher_rank(environment);

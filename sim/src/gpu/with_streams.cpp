@@ -136,6 +136,7 @@ class WithStreams final : public detail::Decorator, public detail::Simulator {
   std::shared_ptr<detail::TrainingChecks> training_checks() const override {
     return host_.training_checks();
   }
+  bool preempted() const override { return host_.preempted(); }
 
   std::optional<Event> end_event(const Request& request, Time timeout,
                                  const CallSite& site) override {

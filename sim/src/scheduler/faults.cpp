@@ -55,7 +55,8 @@ PeerError crash_error(int rank, std::string_view moment) {
 }
 
 std::optional<Slowdown> Faults::ScheduledFault::slowdown() const {
-  if (!begin || fault.kind == Crash || fault.kind == FlipBit) return std::nullopt;
+  if (!begin || fault.kind == Crash || fault.kind == FlipBit || fault.kind == Preempt)
+    return std::nullopt;
   return Slowdown{*begin, fault.duration ? *begin + *fault.duration : kNever,
                   fault.factor.value_or(std::numeric_limits<double>::infinity())};
 }
@@ -105,6 +106,12 @@ Time Faults::crash_time() const {
     if (scheduled.fault.kind == Crash) time = std::min(time, scheduled.begin.value_or(kNever));
   }
   return time;
+}
+
+bool Faults::preempted(Time time) const {
+  return std::ranges::any_of(scheduled_, [&](const ScheduledFault& scheduled) {
+    return scheduled.fault.kind == Preempt && scheduled.begin.value_or(kNever) <= time;
+  });
 }
 
 Time Faults::resume_time(Time time) const {

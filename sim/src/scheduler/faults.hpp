@@ -34,6 +34,8 @@ class Faults {
 
   /// Returns the time of the earliest crash that is set for a time, or kNever.
   Time crash_time() const;
+  /// Returns whether a fault of the kind Preempt has begun by `time`.
+  bool preempted(Time time) const;
   /// Returns the first moment, from `time` on, at which the rank is not stalled.
   Time resume_time(Time time) const;
   /// Returns when compute that begins at `start` ends, given the rank's stalls and slowdowns, and

@@ -35,6 +35,8 @@ class SimulatedRank final : public CommunicationPrimitive {
     return world_->training_checks();
   }
 
+  bool preempted() const { return state_.faults.preempted(state_.clock); }
+
   // The rest serves the rank's virtual GPU.
 
   /// Gives the next submit() its timing. The decorators in between replace a request by a copy, so

@@ -49,6 +49,9 @@ constexpr auto kFaultKinds = std::to_array<EnumName<Fault::Kind>>({
     {Fault::Kind::SlowLink, "slow_link"},
     {Fault::Kind::CutLink, "cut_link"},
     {Fault::Kind::FlipBit, "flip_bit"},
+    {Fault::Kind::Restart, "restart"},
+    {Fault::Kind::Partition, "partition"},
+    {Fault::Kind::Preempt, "preempt"},
 });
 
 struct Address {

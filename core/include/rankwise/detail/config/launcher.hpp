@@ -47,6 +47,20 @@ Placement place(const Config& config, int rank,
 /// file, as a binary int, the rank that a PeerError blames.
 constexpr const char* kBlameVariable = "RANKWISE_BLAME_FILE";
 
+/// A process that has this environment variable, with the value 1, is no founder of an elastic job.
+/// It waits until the running job admits it.
+constexpr const char* kJoinVariable = "RANKWISE_JOIN";
+
+/// `rankwise run --elastic` sets the first of these variables to the path of a file, and the second
+/// to a number that no other process of the job has. A founder's number is its rank. The launcher
+/// and the processes append lines of text to the file, each by one write:
+///
+///     died P            The launcher has seen process P end.
+///     members P P ...   A generation has these processes. Its rank 0 writes this before it starts.
+///     ended P           Process P knows that the job is over.
+constexpr const char* kMembershipFileVariable = "RANKWISE_MEMBERSHIP_FILE";
+constexpr const char* kProcessVariable = "RANKWISE_PROCESS";
+
 /// Tells the processes of a job how to reach rank 0.
 struct RendezvousInfo {
   std::string host;
@@ -67,5 +81,8 @@ struct RendezvousInfo {
 /// ConfigError if neither the config nor the environment gives an address.
 RendezvousInfo find_rendezvous(const Config& config,
                                const Environment& environment = process_environment);
+
+/// Derives candidate ports from a job's id. They lie above Linux's range of ephemeral ports.
+std::vector<std::uint16_t> ports_for_job(std::string_view job);
 
 }  // namespace rankwise::detail

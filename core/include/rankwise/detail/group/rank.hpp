@@ -33,6 +33,7 @@
 namespace rankwise::detail {
 
 class CallObserver;
+class ElasticMember;
 class GraphLaunchCheck;
 
 /// The state behind a CommHandle.
@@ -85,6 +86,8 @@ struct HelperState {
   /// work that goes on in the background, makes no call, and returns the errors that the program
   /// has not been told of. The first error ends the world, and the others are printed.
   std::vector<std::function<std::vector<std::exception_ptr>()>> finishers;
+  /// It is null outside run_elastic(), and once the rank's function has returned.
+  ElasticMember* elastic_member = nullptr;
 };
 
 /// One rank of a world. It owns the backend, and enforces the rules that are the same on all
@@ -228,6 +231,8 @@ class Rank : public std::enable_shared_from_this<Rank> {
   /// rank's GPU.
   bool has_real_backend() const { return has_real_backend_; }
   bool simulated() const { return simulated_; }
+  /// Returns whether the simulator has injected a preemption into this rank by now.
+  bool has_preempt_fault() const { return simulator_ != nullptr && simulator_->preempted(); }
   /// Returns Simulator::gpu(), or the host if the rank is not simulated. Any thread may call it.
   const Device& virtual_gpu() const { return virtual_gpu_; }
   bool checks_finite() const { return check_finite_; }

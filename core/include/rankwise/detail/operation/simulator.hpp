@@ -73,6 +73,8 @@ class Simulator {
   virtual Device gpu() const = 0;
   /// Returns the checks that all ranks of the world share.
   virtual std::shared_ptr<TrainingChecks> training_checks() const = 0;
+  /// Returns whether a fault of the kind Preempt has begun on this rank.
+  virtual bool preempted() const = 0;
 
   /// Counts as the wait for a request, at the line `site`, but does not move the rank's clock. The
   /// request is finished on return, and the result is an event of gpu() that fires at its end. Its
