@@ -10,48 +10,15 @@
 #include <future>
 
 #include "close_at_exit.hpp"
+#include "rank_main.hpp"
 #include "rankwise/detail/config/launcher.hpp"
 #include "rankwise/detail/config/played_ranks.hpp"
 #include "rankwise/detail/connect.hpp"
-#include "rankwise/detail/cuda.hpp"
 #include "rankwise/detail/group/rank.hpp"
 #include "rankwise/detail/threads.hpp"
 
 namespace rankwise {
 namespace {
-
-struct RankResult {
-  std::exception_ptr error;
-  bool thrown_by_rank = false;  // True if `error` is what this rank's function threw.
-};
-
-/// Makes the rank's GPU this thread's current device, so that the program's own CUDA calls use it.
-void set_thread_device(const detail::Rank& rank) {
-  if (const std::optional<Device> gpu = rank.placement().gpu) detail::cuda().set_device(gpu->index);
-}
-
-RankResult run_rank_main(detail::Rank& rank, const RankMain& rank_main, std::atomic<bool>& failed) {
-  ProcessGroup world = rank.make_world();
-  const this_rank::Scope identity(world);
-  std::exception_ptr thrown;
-  const auto fail = [&](std::string_view reason) {
-    thrown = std::current_exception();
-    failed = true;
-    rank.fail(reason);
-  };
-  try {
-    set_thread_device(rank);
-    rank_main(world);
-  } catch (const std::exception& error) {
-    fail(error.what());
-  } catch (...) {
-    fail("it threw something that is not a std::exception");
-  }
-  const std::exception_ptr cause = rank.close();
-  if (cause) failed = true;
-  if (thrown && (rank.caused_failure() || rank.forked())) return {thrown, true};
-  return {cause, false};
-}
 
 std::shared_ptr<detail::Rank> connect_one(const Config& config) {
   const Config resolved = detail::resolve(config);
@@ -62,7 +29,7 @@ std::shared_ptr<detail::Rank> connect_one(const Config& config) {
         size));
   }
   std::shared_ptr<detail::Rank> rank = detail::connect(resolved).front();
-  set_thread_device(*rank);
+  detail::set_thread_device(*rank);
   return rank;
 }
 
@@ -70,25 +37,14 @@ void require_function(const RankMain& rank_main, std::string_view caller) {
   if (!rank_main) throw UsageError(fmt::format("{} was given an empty function", caller));
 }
 
-/// Rethrows a rank's exception unchanged. An exception of the user's own does not say which rank
-/// threw it, so that is printed first.
-[[noreturn]] void rethrow_from_thread(const std::exception_ptr& thrown, int rank) {
-  try {
-    std::rethrow_exception(thrown);
-  } catch (const Error&) {
-    throw;
-  } catch (...) {
-    std::fprintf(stderr, "rankwise: rank %d threw the exception that ends this world\n", rank);
-    throw;
-  }
-}
-
 void run_world(const Config& config, const RankMain& rank_main, std::atomic<bool>& failed) {
   detail::ProcessIdentity::mark_world_starter();
   const detail::Ranks ranks = detail::connect(config);
   const detail::PlayedRanks played(config);
-  std::vector<RankResult> results(ranks.size());
-  const auto run_rank = [&](int i) { results[i] = run_rank_main(*ranks[i], rank_main, failed); };
+  std::vector<detail::RankResult> results(ranks.size());
+  const auto run_rank = [&](int i) {
+    results[i] = detail::run_rank_main(*ranks[i], rank_main, [&] { failed = true; });
+  };
   if (ranks.size() == 1) {
     run_rank(0);
   } else {
@@ -96,10 +52,10 @@ void run_world(const Config& config, const RankMain& rank_main, std::atomic<bool
     detail::run_on_threads(played.list(), run_rank);
   }
   for (std::size_t i = 0; ranks.size() > 1 && i < ranks.size(); ++i) {
-    if (results[i].thrown_by_rank) rethrow_from_thread(results[i].error, played.list()[i]);
+    if (results[i].is_own) detail::rethrow_from_thread(results[i].thrown, played.list()[i]);
   }
-  for (const RankResult& result : results) {
-    if (result.error) std::rethrow_exception(result.error);
+  for (const detail::RankResult& result : results) {
+    if (result.error()) std::rethrow_exception(result.error());
   }
 }
 

@@ -1,5 +1,5 @@
 rankwise_library(tcp
-  src/tcp.cpp src/tcp_rank.cpp
+  src/descriptor_limit.cpp src/tcp.cpp src/tcp_rank.cpp
   src/bootstrap/addresses.cpp src/bootstrap/bootstrap_root.cpp src/bootstrap/connector.cpp
     src/bootstrap/enrolment.cpp src/bootstrap/handshake.cpp src/bootstrap/handshake_acceptor.cpp
     src/bootstrap/loopback.cpp src/bootstrap/rendezvous.cpp src/bootstrap/roster.cpp
@@ -9,6 +9,8 @@ rankwise_library(tcp
   src/data/connection_table.cpp src/data/link.cpp src/data/progress_engine.cpp
     src/data/request_transfers.cpp src/data/shared_memory_transport.cpp src/data/socket_transport.cpp
   src/dial/outgoing_dial.cpp src/dial/process_dialer.cpp src/dial/thread_dialer.cpp
+  src/membership/member_network.cpp src/membership/membership_file.cpp src/membership/outgoing.cpp
+    src/membership/tcp_member.cpp src/membership/wire.cpp
   src/socket/close_on_fork.cpp src/socket/failure.cpp src/socket/message.cpp
     src/socket/rank_runs.cpp src/socket/shared_segment.cpp src/socket/sockets.cpp
     src/socket/unix_sockets.cpp)

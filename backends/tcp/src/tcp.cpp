@@ -4,13 +4,12 @@
 #include "rankwise/detail/tcp.hpp"
 
 #include <fmt/format.h>
-#include <sys/resource.h>
 
 #include <bit>
-#include <filesystem>
 
 #include "bootstrap/rank_connections.hpp"
 #include "bootstrap/secret_file.hpp"
+#include "descriptor_limit.hpp"
 #include "tcp_rank.hpp"
 
 namespace rankwise::tcp {
@@ -37,19 +36,6 @@ std::string descriptor_shortage(const Config& config, rlim_t limit) {
       "a TCP world of {} ranks needs about {} file descriptors in this process, whose limit is {}; "
       "raise the hard limit, which `ulimit -Hn` shows",
       config.world_size.value_or(1), descriptors_needed(config), limit);
-}
-
-/// Raises the soft limit on file descriptors to the hard one, unless the world leaves the program
-/// half of it free. Returns the limit that then holds.
-rlim_t raise_descriptor_limit(std::int64_t needed) {
-  rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  std::error_code unknown;
-  const std::int64_t in_use =
-      std::distance(std::filesystem::directory_iterator("/proc/self/fd", unknown), {});
-  if (!unknown && std::cmp_less_equal(in_use + needed, limit.rlim_cur / 2)) return limit.rlim_cur;
-  const rlimit raised{limit.rlim_max, limit.rlim_max};
-  return setrlimit(RLIMIT_NOFILE, &raised) == 0 ? raised.rlim_cur : limit.rlim_cur;
 }
 
 std::vector<RankConnections> connect_ranks(const Config& config) {

@@ -21,6 +21,10 @@ std::exception_ptr timeout_as_loss(const std::exception_ptr& cause) {
   return nullptr;
 }
 
+std::string format_members(std::vector<int> ids) {
+  return "member" + format_ranks(std::move(ids)).substr(std::string_view("rank").size());
+}
+
 Config config_of_generation(const Config& job, const View& view) {
   Config config = job;
   config.world_size = static_cast<int>(view.members.size());

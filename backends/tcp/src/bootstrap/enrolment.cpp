@@ -40,7 +40,7 @@ void Enrolment::run(asio::io_context& io, Acceptor& acceptor, const Credentials&
                      missing)));
   } else if (!failure_) {
     compare_settings();
-  } else if (!restarts_overlap_ || !is<PeerError>(failure_)) {
+  } else if (!restarts_overlap_ || !detail::holds<PeerError>(failure_)) {
     // Otherwise, the lost rank's replacement would be told of a failure that is not its own.
     run_until(io, Clock::now() + kLinger, [&] { return arrivals_ >= size_; });
   }

@@ -42,6 +42,7 @@ class Rendezvous {
         settings_(detail::shared_settings(config)),
         through_store_(rendezvous.is_store),
         shared_memory_(config.tcp.shared_memory),
+        generation_(config.generation),
         network_(network),
         interface_(address_of_interface(config.tcp.interface, network)),
         root_(io(), rendezvous, network, timeout_) {
@@ -49,6 +50,7 @@ class Rendezvous {
   }
 
   RankConnections run() {
+    if (generation_) keep_checking_start();
     Socket socket(io());
     std::optional<Acceptor> acceptor;
     if (connections_.rank == 0) {
@@ -64,6 +66,7 @@ class Rendezvous {
     connections_.host_shares_memory = roster.host_shares_memory(connections_.rank);
     connections_.control = std::make_unique<Control>(io(), connections_.rank, timeout_, intervals_,
                                                      std::move(control_sockets_));
+    if (generation_) connections_.control->set_elastic();
     connections_.dialer = make_process_dialer(
         io(), {.rank = connections_.rank,
                .roster = std::move(roster),
@@ -77,6 +80,16 @@ class Rendezvous {
 
  private:
   asio::io_context& io() const { return *connections_.io; }
+
+  /// Makes every wait of this object end by an exception once a member of the generation is lost.
+  void keep_checking_start() {
+    check_timer_.expires_after(Clock::kTick / 5);
+    check_timer_.async_wait([this, alive = std::weak_ptr(alive_)](const ErrorCode& /*error*/) {
+      if (alive.expired()) return;
+      generation_.value().check_start();
+      keep_checking_start();
+    });
+  }
 
   /// Opens the rank's listeners for data connections, and returns the RankInfo that advertises
   /// them.
@@ -148,6 +161,7 @@ class Rendezvous {
   std::map<std::string, std::string> settings_;
   bool through_store_;
   bool shared_memory_;
+  std::optional<detail::GenerationSetup> generation_;
   Network network_;
   std::optional<Ip> interface_;
   BootstrapRoot root_;
@@ -155,6 +169,9 @@ class Rendezvous {
   Acceptor tcp_listener_{io()};
   std::optional<Acceptor> unix_listener_;
   std::vector<Ip> rank_zero_;  // The addresses at which to try rank 0's host.
+  Timer check_timer_{io()};
+  // The io_context outlives this object, and may run the timer's handler afterwards.
+  std::shared_ptr<bool> alive_ = std::make_shared<bool>();
 };
 
 }  // namespace

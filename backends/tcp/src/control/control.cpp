@@ -125,7 +125,8 @@ void Control::report_failure(const std::exception_ptr& error) {
   send_to_coordinator({{"failure", encoded}});
   // If no outcome arrives, a peer that seems lost has most likely given up on rank 0 before this
   // rank did. The fallback then blames rank 0 instead of that peer.
-  const bool blames_other_rank = is<PeerError>(cause) && !detail::is_failure_of(rank_, cause);
+  const bool blames_other_rank =
+      detail::holds<PeerError>(cause) && !detail::is_failure_of(rank_, cause);
   expect_outcome(intervals_.silence,
                  blames_other_rank
                      ? silent_coordinator_error("and " + encoded["text"].get<std::string>())
@@ -170,7 +171,8 @@ void Control::expect_outcome(std::chrono::nanoseconds limit, const std::exceptio
 
 void Control::set_outcome(const std::exception_ptr& failure) {
   if (std::exchange(has_outcome_, true)) return;
-  failure_ = failure;
+  failure_ = elastic_ ? detail::timeout_as_loss(failure) : failure;
+  if (elastic_) return;  // The launcher does not know the ranks of a generation.
   try {
     if (failure) std::rethrow_exception(failure);
   } catch (const PeerError& error) {

@@ -31,6 +31,9 @@ class Control {
   /// Sets the function that answers the coordinator's surveys. Until then, answers are empty.
   void set_status_provider(std::function<Status()> status) { status_provider_ = std::move(status); }
 
+  /// Says that the world is a generation of an elastic job, where a timeout is the loss of a rank.
+  void set_elastic() { elastic_ = true; }
+
   std::chrono::nanoseconds timeout() const { return timeout_; }
 
   /// Reports that all of this rank's traffic is done.
@@ -75,6 +78,7 @@ class Control {
   // This timer never expires. While it is pending, the io_context keeps the running clock going.
   Timer ticker_;
   Timer outcome_timer_;
+  bool elastic_ = false;
   bool expects_outcome_ = false;
   // When this rank sent the oldest "waiting" report that the coordinator has not answered.
   std::optional<Clock::time_point> unanswered_since_;

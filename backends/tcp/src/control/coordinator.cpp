@@ -34,8 +34,8 @@ void Coordinator::receive(int rank, const Json& message) {
   if (decided_) return;
   if (message.contains("failure")) {
     const std::exception_ptr cause = decode_error(message["failure"]);
-    const bool deferred =
-        is<MismatchError>(cause) || is<DeadlockError>(cause) || is<BackendError>(cause);
+    const bool deferred = detail::holds<MismatchError>(cause) ||
+                          detail::holds<DeadlockError>(cause) || detail::holds<BackendError>(cause);
     deferred ? defer_failure({cause, rank}) : fail(cause);
   } else if (message.contains("overdue")) {
     defer_failure({nullptr, rank, message["overdue"]});
@@ -58,7 +58,8 @@ void Coordinator::fail(const std::exception_ptr& cause) {
 }
 
 void Coordinator::lose(int rank, const std::exception_ptr& cause) {
-  if (!pending_ || (is<BackendError>(pending_->cause) && pending_->rank != rank)) decide(cause);
+  if (!pending_ || (detail::holds<BackendError>(pending_->cause) && pending_->rank != rank))
+    decide(cause);
   add_informed(rank);
 }
 
@@ -100,7 +101,7 @@ void Coordinator::decide_pending_failure(const Survey& survey) {
       return schedule(10ms, &Coordinator::begin_survey);
     return decide(std::make_exception_ptr(found->error));
   }
-  if (is<MismatchError>(pending_->cause) || is<BackendError>(pending_->cause))
+  if (detail::holds<MismatchError>(pending_->cause) || detail::holds<BackendError>(pending_->cause))
     return decide(pending_->cause);
   if (const std::optional<DeadlockError> error = survey.deadlock())
     return decide(survey.blame_exits(std::make_exception_ptr(*error)));

@@ -3,6 +3,8 @@
 
 #include "control/message_socket.hpp"
 
+#include <boost/asio/post.hpp>
+
 #include "socket/message.hpp"
 
 namespace rankwise::tcp {
@@ -32,6 +34,13 @@ void MessageSocket::flush() {
   if (error && error != asio::error::would_block) unsent_.clear();
   if (!unsent_.empty())
     socket_.async_wait(Socket::wait_write, [this](const ErrorCode&) { flush(); });
+}
+
+void close_later(std::shared_ptr<MessageSocket> socket) {
+  ErrorCode ignored;
+  socket->socket().close(ignored);
+  const auto executor = socket->socket().get_executor();
+  asio::post(executor, [socket = std::move(socket)] {});
 }
 
 }  // namespace rankwise::tcp

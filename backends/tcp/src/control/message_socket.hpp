@@ -4,6 +4,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
 
@@ -36,5 +37,9 @@ class MessageSocket {
   Handler handler_;
   std::string unsent_;
 };
+
+/// Closes a socket whose handler has got its error, and destroys it once nothing refers to it. The
+/// handler itself may call this.
+void close_later(std::shared_ptr<MessageSocket> socket);
 
 }  // namespace rankwise::tcp

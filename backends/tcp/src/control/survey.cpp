@@ -9,6 +9,7 @@
 #include <set>
 
 #include "rankwise/detail/diagnosis/call_errors.hpp"
+#include "rankwise/detail/membership/generation.hpp"
 
 namespace rankwise::tcp {
 namespace {
@@ -51,10 +52,10 @@ std::exception_ptr Survey::blame_exits(const std::exception_ptr& cause) const {
       return snapshots_.contains(rank) && snapshots_.at(rank).exited;
     });
     if (exited.empty()) return cause;
-    return std::make_exception_ptr(
-        PeerError(fmt::format("rank {} was lost: its process exited while it was still needed\n{}",
-                              exited.front(), error.what()),
-                  exited));
+    return std::make_exception_ptr(detail::MembershipChange(
+        fmt::format("rank {} was lost: its process exited while it was still needed\n{}",
+                    exited.front(), error.what()),
+        exited));
   } catch (...) {
     return cause;
   }

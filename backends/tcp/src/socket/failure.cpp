@@ -30,12 +30,18 @@ constexpr ErrorType type(std::string_view name) {
           }};
 }
 
-// The base class Error must stay last. It matches every error, and stands in for unknown names.
-constexpr std::array kTypes{type<ConfigError>("config"),     type<UsageError>("usage"),
-                            type<MismatchError>("mismatch"), type<DeadlockError>("deadlock"),
-                            type<RaceError>("race"),         type<PeerError>("peer"),
-                            type<TimeoutError>("timeout"),   type<BackendError>("backend"),
-                            type<NumericError>("numeric"),   type<Error>("error")};
+// A class must come before its base. Error matches every error, and stands in for unknown names.
+constexpr std::array kTypes{type<ConfigError>("config"),
+                            type<UsageError>("usage"),
+                            type<MismatchError>("mismatch"),
+                            type<DeadlockError>("deadlock"),
+                            type<RaceError>("race"),
+                            type<detail::MembershipChange>("lost"),
+                            type<PeerError>("peer"),
+                            type<TimeoutError>("timeout"),
+                            type<BackendError>("backend"),
+                            type<NumericError>("numeric"),
+                            type<Error>("error")};
 
 nlohmann::json encode(const Error& error) {
   const auto* found =
@@ -52,11 +58,11 @@ std::string_view hint_for(const ErrorCode& error) {
 
 }  // namespace
 
-PeerError lost_peer_error(int rank, const ErrorCode& error) {
+detail::MembershipChange lost_peer_error(int rank, const ErrorCode& error) {
   // Which of these a death causes depends only on what was unread or being written at the time.
   const bool closed = error == asio::error::eof || error == asio::error::connection_reset ||
                       error == asio::error::broken_pipe;
-  return PeerError(
+  return detail::MembershipChange(
       fmt::format(
           "rank {} was lost: {}", rank,
           closed ? "its connection closed, as when a process exits or is killed" : error.message()),

@@ -6,13 +6,14 @@
 #include <exception>
 #include <nlohmann/json_fwd.hpp>
 
+#include "rankwise/detail/membership/generation.hpp"
 #include "rankwise/errors.hpp"
 #include "socket/asio.hpp"
 
 namespace rankwise::tcp {
 
 /// Returns the error for a broken connection to `rank`.
-PeerError lost_peer_error(int rank, const ErrorCode& error);
+detail::MembershipChange lost_peer_error(int rank, const ErrorCode& error);
 
 /// Returns the error for a `rank` that has sent something that the protocol forbids.
 PeerError protocol_error(int rank, std::string_view what_it_sent);
@@ -23,18 +24,6 @@ BackendError dial_error(int rank, int peer, const ErrorCode& error);
 /// If `error` is a failed system call of this rank, returns it as a BackendError. Returns any other
 /// error unchanged.
 std::exception_ptr as_backend_error(const std::exception_ptr& error, int rank);
-
-/// Returns true if `error` holds an E. A null `error` holds nothing.
-template <class E>
-bool is(const std::exception_ptr& error) {
-  try {
-    if (error) std::rethrow_exception(error);
-  } catch (const E&) {
-    return true;
-  } catch (...) {  // NOLINT(bugprone-empty-catch): it is of another type.
-  }
-  return false;
-}
 
 /// Encodes an error for a control message, as its type, its text and the ranks that it blames. An
 /// exception that is not an Error becomes a PeerError that blames `rank`, where it was thrown.

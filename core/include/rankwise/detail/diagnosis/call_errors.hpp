@@ -54,6 +54,18 @@ UsageError unwaited_capture_error(const Request& request);
 /// Returns the message of `error`, which must hold a std::exception.
 std::string text_of(const std::exception_ptr& error);
 
+/// Returns whether `error` holds an E. A null `error` holds nothing.
+template <class E>
+bool holds(const std::exception_ptr& error) {
+  try {
+    if (error) std::rethrow_exception(error);
+  } catch (const E&) {
+    return true;
+  } catch (...) {  // NOLINT(bugprone-empty-catch): it is of another type.
+  }
+  return false;
+}
+
 /// Returns whether `error` is a PeerError that blames this rank and no other. It must not be null.
 bool is_failure_of(int rank, const std::exception_ptr& error);
 

@@ -21,6 +21,9 @@ struct MembershipChange : PeerError {
 /// blames are frozen or cut off, so that becomes a MembershipChange. Any other cause is unchanged.
 std::exception_ptr timeout_as_loss(const std::exception_ptr& cause);
 
+/// Returns a text such as "member 3" or "members 0-2, 5".
+std::string format_members(std::vector<int> ids);
+
 /// Returns the config of the world of `view`, without a rank. `job` must come from resolve().
 Config config_of_generation(const Config& job, const View& view);
 

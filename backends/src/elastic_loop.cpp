@@ -1,0 +1,122 @@
+// Implements elastic_loop.hpp.
+
+#include "elastic_loop.hpp"
+
+#include <fmt/format.h>
+
+#include <cstdio>
+
+#include "rank_main.hpp"
+#include "rankwise/detail/diagnosis/call_errors.hpp"
+#include "rankwise/detail/membership/generation.hpp"
+
+namespace rankwise::detail {
+namespace {
+
+Generation generation_of(const View& view) {
+  Generation generation{.number = view.number};
+  for (const Peer& member : view.members) generation.members.push_back(member.id);
+  return generation;
+}
+
+class MemberLoop {
+ public:
+  MemberLoop(MembershipClient& client, const ElasticMain& rank_main)
+      : member_(client), rank_main_(rank_main) {}
+
+  MemberResult run() {
+    Decision decision = member_.client().decide({.kind = Report::Kind::Start});
+    while (decision.kind == Decision::Kind::Next) {
+      member_.enter(decision.view);
+      run_generation();
+      if (result_.forked) return result_;
+      decision = member_.leave(result_.error);
+    }
+    return conclude(decision);
+  }
+
+ private:
+  void run_generation() {
+    const Generation generation = generation_of(member_.view());
+    const bool is_newcomer = result_.generation < 0 && generation.number > 0;
+    result_.generation = generation.number;
+    std::shared_ptr<Rank> rank;
+    try {
+      rank = member_.client().connect();
+    } catch (...) {
+      // A newcomer that cannot start, as for lack of a GPU, only leaves the job.
+      if (is_newcomer && !holds<MembershipChange>(std::current_exception())) throw;
+      if (!result_.is_own) result_.error = std::current_exception();
+      return;
+    }
+    result_.id = generation.members[rank->identity().rank];
+    announce(*rank, generation);
+
+    rank->helper_state().elastic_member = &member_;
+    const auto rank_main = [&](ProcessGroup& world) {
+      // The member threw this after a commit() had taken it into this generation.
+      if (result_.is_own) std::rethrow_exception(result_.error);
+      rank_main_(world, generation);
+    };
+    const RankResult ended = run_rank_main(*rank, rank_main, [] {});
+    rank->helper_state().elastic_member = nullptr;
+
+    // A loss does not hide an exception of the program's own.
+    result_.is_own = ended.is_own || (holds<MembershipChange>(ended.cause) && ended.thrown &&
+                                      !holds<PeerError>(ended.thrown));
+    result_.error = result_.is_own ? ended.thrown : ended.cause;
+    result_.forked = rank->forked();
+  }
+
+  /// A real job that changes its size says so. On the simulator, the config has asked for it.
+  void announce(const Rank& rank, const Generation& generation) const {
+    const bool has_all_founders =
+        generation.number == 0 && std::ssize(generation.members) == member_.view().next_id;
+    if (rank.simulated() || rank.identity().rank != 0 || has_all_founders) return;
+    const std::string reason = result_.error && !result_.is_own ? text_of(result_.error) : "";
+    const std::string text = fmt::format("rankwise: generation {} has {}{}{}\n", generation.number,
+                                         format_members(generation.members),
+                                         reason.empty() ? "" : ", after this: ", reason);
+    std::fputs(text.c_str(), stderr);
+  }
+
+  MemberResult conclude(const Decision& decision) {
+    result_.kind = decision.kind;
+    const bool has_finished = result_.generation >= 0 && !result_.error;
+    if (has_finished || (decision.kind == Decision::Kind::Finished && !result_.is_own)) {
+      result_.kind = Decision::Kind::Finished;
+      result_.error = nullptr;
+    } else if (result_.error && !holds<MembershipChange>(result_.error)) {
+      if (decision.kind == Decision::Kind::Finished) result_.kind = Decision::Kind::Failed;
+    } else {
+      result_.error = final_error(decision);
+    }
+    return result_;
+  }
+
+  /// Returns the error for a job that this member did not end itself.
+  std::exception_ptr final_error(const Decision& decision) const {
+    if (decision.bad_config) return std::make_exception_ptr(ConfigError(decision.reason));
+    if (!result_.error) {
+      return std::make_exception_ptr(PeerError("the job cannot start here: " + decision.reason));
+    }
+    try {
+      std::rethrow_exception(result_.error);
+    } catch (const Error& loss) {
+      return std::make_exception_ptr(MembershipChange(
+          fmt::format("{}\nnote: {}", loss.what(), decision.reason), loss.ranks()));
+    }
+  }
+
+  ElasticMember member_;
+  const ElasticMain& rank_main_;
+  MemberResult result_;
+};
+
+}  // namespace
+
+MemberResult run_member(MembershipClient& client, const ElasticMain& rank_main) {
+  return MemberLoop(client, rank_main).run();
+}
+
+}  // namespace rankwise::detail

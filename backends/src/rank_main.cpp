@@ -1,0 +1,50 @@
+// Implements rank_main.hpp.
+
+#include "rank_main.hpp"
+
+#include <cstdio>
+
+#include "rankwise/detail/cuda.hpp"
+
+namespace rankwise::detail {
+
+void set_thread_device(const Rank& rank) {
+  if (const std::optional<Device> gpu = rank.placement().gpu) cuda().set_device(gpu->index);
+}
+
+RankResult run_rank_main(Rank& rank, const RankMain& rank_main,
+                         const std::function<void()>& on_error) {
+  ProcessGroup world = rank.make_world();
+  const this_rank::Scope identity(world);
+  RankResult result;
+  const auto fail = [&](std::string_view reason) {
+    result.thrown = std::current_exception();
+    on_error();
+    rank.fail(reason);
+  };
+  try {
+    set_thread_device(rank);
+    rank_main(world);
+  } catch (const std::exception& error) {
+    fail(error.what());
+  } catch (...) {
+    fail("it threw something that is not a std::exception");
+  }
+  result.cause = rank.close();
+  if (result.cause) on_error();
+  result.is_own = result.thrown && (rank.caused_failure() || rank.forked());
+  return result;
+}
+
+void rethrow_from_thread(const std::exception_ptr& thrown, int rank) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error&) {
+    throw;
+  } catch (...) {
+    std::fprintf(stderr, "rankwise: rank %d threw the exception that ends this world\n", rank);
+    throw;
+  }
+}
+
+}  // namespace rankwise::detail
