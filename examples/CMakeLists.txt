@@ -28,7 +28,8 @@ set_source_files_properties(train_gpt/kernels.cpp PROPERTIES COMPILE_OPTIONS -O2
 rankwise_optimisation(Release -O1 example_gpt)
 rankwise_optimisation(Debug -O0 example_gpt)
 rankwise_program(train_gpt
-  train_gpt/files.cpp train_gpt/job.cpp train_gpt/main.cpp train_gpt/results.cpp)
+  train_gpt/files.cpp train_gpt/job.cpp train_gpt/main.cpp train_gpt/results.cpp
+  train_gpt/worker.cpp)
 rankwise_optimisation(Release -O1 train_gpt)
 target_link_libraries(train_gpt PRIVATE example_gpt example_support)
 

@@ -198,6 +198,7 @@ rankwise_test_program(training_tests
     unit/train/data_parallel/data_parallel_test.cpp unit/train/data_parallel/experts_test.cpp
     unit/train/data_parallel/queued_counts_test.cpp unit/train/data_parallel/sampler_test.cpp
   unit/train/drift/drift_test.cpp
+  unit/train/elastic/elastic_model.cpp unit/train/elastic/generations_test.cpp
   unit/train/expert_parallel/expert_parallel_test.cpp
     unit/train/expert_parallel/mixture_test.cpp
   unit/train/optimizers/guard_test.cpp unit/train/optimizers/master_weights_test.cpp
@@ -219,10 +220,11 @@ rankwise_test(training.nccl-processes HEAVY
   training_tests --backend=nccl-processes --test-suite=backends --test-case=*queued*)
 set_tests_properties(training.nccl-processes PROPERTIES ENVIRONMENT DOUBLE_ONE_QUEUE=1)
 rankwise_test(training.checkpoints training_tests --test-suite=checkpoints)
-rankwise_test(training.other training_tests --test-suite-exclude=backends,checkpoints)
+rankwise_test(training.elastic training_tests --test-suite=elastic)
+rankwise_test(training.other training_tests --test-suite-exclude=backends,checkpoints,elastic)
 # These train correctly, or capture the warning that they expect.
-set_property(TEST training.sim training.sim-virtual training.checkpoints training.other
-  APPEND PROPERTY FAIL_REGULAR_EXPRESSION "rankwise: warning")
+set_property(TEST training.sim training.sim-virtual training.checkpoints training.elastic
+  training.other APPEND PROPERTY FAIL_REGULAR_EXPRESSION "rankwise: warning")
 
 set(programs ${CMAKE_CURRENT_SOURCE_DIR}/programs)
 set(cli $<TARGET_FILE:rankwise_cli>)

@@ -15,6 +15,8 @@ rankwise_library(train
     src/data_parallel/step_counts.cpp
   src/drift/comparison.cpp src/drift/diagnosis.cpp src/drift/monitor.cpp src/drift/watches.cpp
     src/drift/weight_check.cpp
+  src/elastic/elastic_run.cpp src/elastic/elastic_state.cpp src/elastic/piece_exchange.cpp
+    src/elastic/restore_plan.cpp src/elastic/state_keeper.cpp
   src/expert_parallel/expert_parallel.cpp src/expert_parallel/routing_plan.cpp
     src/expert_parallel/row_jobs.cpp
   src/model_calls/idle_check.cpp src/model_calls/token_exchanges.cpp
@@ -22,7 +24,8 @@ rankwise_library(train
     src/optimizers/optimizers.cpp src/optimizers/powers.cpp src/optimizers/replica_check.cpp
     src/optimizers/scaling.cpp src/optimizers/stepper.cpp
   src/parameters/gradient_status.cpp src/parameters/ownership.cpp src/parameters/parts.cpp
-    src/parameters/state.cpp src/parameters/tied_weights.cpp src/parameters/trainable.cpp
+    src/parameters/piece_tree.cpp src/parameters/state.cpp src/parameters/tied_weights.cpp
+    src/parameters/trainable.cpp
   src/pipeline/pipeline.cpp src/pipeline/schedule.cpp src/pipeline/stage_order.cpp
     src/pipeline/stage_runner.cpp
   src/sharded/flat_parameter.cpp src/sharded/sharded_data_parallel.cpp src/sharded/sharded_unit.cpp

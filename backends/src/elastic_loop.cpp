@@ -39,6 +39,7 @@ class MemberLoop {
   void run_generation() {
     const Generation generation = generation_of(member_.view());
     const bool is_newcomer = result_.generation < 0 && generation.number > 0;
+    member_.is_newcomer |= is_newcomer;
     result_.generation = generation.number;
     std::shared_ptr<Rank> rank;
     try {

@@ -1,7 +1,8 @@
 // Trains a small network on Fashion-MNIST with data parallelism. The weights come out the same, bit
 // for bit, on every backend, for every number of ranks and with either strategy. That also holds if
-// the run is killed, and resumed with another backend, number of ranks or strategy. A virtual
-// GPU gives the same weights, and predicts the time. The device "meta" only predicts it.
+// the run is killed, and resumed with another backend, number of ranks or strategy, and if
+// ranks are lost or join under a config with "elastic". A virtual GPU gives the same weights, and
+// predicts the time. The device "meta" only predicts it.
 
 #include <fmt/format.h>
 
@@ -84,8 +85,10 @@ train::Parameters whole_model(const Strategy& strategy) {
   return all;
 }
 
-/// What each rank runs.
-void train_rank(ProcessGroup& world, const Fashion& data, const Options& options) {
+/// What each rank runs, once in each generation. Rank 0 returns the lines of the result.
+std::vector<std::string> train_rank(const ProcessGroup& world,
+                                    const std::optional<Generation>& generation,
+                                    const Fashion& data, const Options& options) {
   const Device device = device_for_host_code(world);
   const Strategy strategy =
       (options.strategy == "sharded" ? sharded : replicated)(world, device, options.seed);
@@ -99,40 +102,51 @@ void train_rank(ProcessGroup& world, const Fashion& data, const Options& options
 
   train::State state = replicas.state();
   state.add(optimizer.state()).add(sampler.state()).add_rank_random(world);
-  std::optional<train::Checkpoints> checkpoints;
-  if (!options.checkpoint.empty()) checkpoints.emplace(world, options.checkpoint);
-  std::int64_t done = checkpoints ? resume(world, *checkpoints, state, steps).value_or(0) : 0;
+  const auto checkpoints = checkpoints_in(world, options.checkpoint);
+  train::ElasticState elastic(world, state, checkpoints.get());
+  report_start(world, generation, elastic, steps);
+  const auto save_if_due = [&] {
+    if (checkpoints && (elastic.step() % options.checkpoint_every == 0 || elastic.step() == steps))
+      checkpoints->start_save(elastic.step(), state);
+  };
+  // The loss of a rank may have cut this step's save short.
+  if (elastic.origin() == train::ElasticState::Origin::Members) save_if_due();
 
-  for (Progress progress(steps, sampler.steps_per_epoch(), done); done < steps;) {
+  for (Progress progress(steps, sampler.steps_per_epoch(), elastic.step());
+       elastic.step() < steps;) {
+    admit_newcomers(world);
     const Tensor loss = Tensor::zeros({1}, DType::Float64, device).named("loss");
     const std::int64_t samples = replicas.compute_gradients([&](int micro_batch) {
       const auto indices = sampler.current(micro_batch, kMicroBatches);
       mlp::backward(strategy.lend, data.train, indices, loss);
       return std::ssize(indices);
     });
-    optimizer.set_learning_rate(kLearningRate * static_cast<double>(planned - done) /
+    optimizer.set_learning_rate(kLearningRate * static_cast<double>(planned - elastic.step()) /
                                 static_cast<double>(planned));
-    optimizer.step();
-    sampler.advance();
-    ++done;
-    if (checkpoints && (done % options.checkpoint_every == 0 || done == steps))
-      checkpoints->start_save(done, state);
+    elastic.commit([&] {
+      optimizer.step();
+      sampler.advance();
+    });
+    save_if_due();
 
     world.reduce(loss, ReduceOp::Sum, 0);
     const double total = loss.to_vector<double>()[0];
     if (world.rank() == 0 && options.has_values) progress.finish_step(total, samples);
   }
   if (checkpoints) checkpoints->wait();
+
+  std::vector<std::string> result;
   if (world.rank() == 0 && device.kind == Device::Kind::Virtual) {
-    print_line(fmt::format("predicted_ms={:.3f} peak_bytes={}",
-                           std::chrono::duration<double, std::milli>(world.now()).count(),
-                           memory_use(device).peak_bytes));
+    result.push_back(fmt::format("predicted_ms={:.3f} peak_bytes={}",
+                                 std::chrono::duration<double, std::milli>(world.now()).count(),
+                                 memory_use(device).peak_bytes));
   }
-  if (!options.has_values) return;
+  if (!options.has_values) return result;
   const train::Parameters model = whole_model(strategy);
-  if (world.rank() != 0) return;
-  print_line(fmt::format("test_accuracy={:.4f} weights={}", mlp::accuracy(model, data.test),
-                         sha256_of(model)));
+  if (world.rank() != 0) return result;
+  result.push_back(fmt::format("test_accuracy={:.4f} weights={}", mlp::accuracy(model, data.test),
+                               sha256_of(model)));
+  return result;
 }
 
 }  // namespace
@@ -159,6 +173,12 @@ int main(int argc, char** argv) {
     options.seed = config.seed;
     options.has_values = config.device != "meta";
     const Fashion data = load_fashion(folder);
-    run(config, [&](ProcessGroup& world) { train_rank(world, data, options); });
+    // A rank may be lost until the job has ended, so the result is printed only then.
+    std::vector<std::string> result;
+    run_training(config, [&](const ProcessGroup& world, const auto& generation) {
+      std::vector<std::string> lines = train_rank(world, generation, data, options);
+      if (world.rank() == 0) result = std::move(lines);
+    });
+    for (const std::string& line : result) print_line(line);
   });
 }

@@ -53,6 +53,30 @@ ProcessGroup join_in_order(const ProcessGroup& world, const Mesh& mesh,
 
 }  // namespace
 
+int ranks_of(const Axes& axes) {
+  int ranks = 1;
+  for (const Mesh::Axis& axis : axes) ranks *= axis.size;
+  return ranks;
+}
+
+Axes fitted(Axes axes, int ranks, std::int64_t micro_batches) {
+  auto adapted = std::ranges::find(axes, -1, &Mesh::Axis::size);
+  if (adapted == axes.end()) adapted = std::ranges::find(axes, "dp", &Mesh::Axis::name);
+  if (adapted == axes.end()) adapted = axes.insert(axes.begin(), {"dp"});
+  adapted->size = 1;
+  adapted->size = std::max(ranks / ranks_of(axes), 1);
+
+  // Experts on several ranks need the same number of micro-batches on each rank.
+  const auto size_of = [&](std::string_view name) {
+    return has_axis(axes, name) ? std::ranges::find(axes, name, &Mesh::Axis::name)->size : 1;
+  };
+  const auto is_even = [&] {
+    return micro_batches % (size_of("dp") * size_of("fsdp") * size_of("ep")) == 0;
+  };
+  while (adapted->size > 1 && size_of("ep") > 1 && !is_even()) --adapted->size;
+  return axes;
+}
+
 // With "ep" slowest, the same micro-batches meet at an expert however many ranks "dp" has.
 Layout::Layout(const ProcessGroup& world, const std::vector<Mesh::Axis>& axes)
     : mesh(world, with_all_axes(axes)),

@@ -10,14 +10,23 @@
 
 #pragma once
 
+#include <cstdint>
 #include <rankwise/mesh.hpp>
 #include <vector>
 
 namespace gpt {
 
+using Axes = std::vector<rankwise::Mesh::Axis>;
+
+/// Returns the axes for a generation of `ranks` ranks. The axis of size -1, or else "dp", gets the
+/// largest size that fits, which may leave some ranks as spares. No size of the result is -1.
+Axes fitted(Axes axes, int ranks, std::int64_t micro_batches);
+/// Returns the product of the sizes.
+int ranks_of(const Axes& axes);
+
 struct Layout {
   /// It is a collective. With no axes, all ranks lie along "dp".
-  Layout(const rankwise::ProcessGroup& world, const std::vector<rankwise::Mesh::Axis>& axes);
+  Layout(const rankwise::ProcessGroup& world, const Axes& axes);
 
   /// It has all six axes.
   rankwise::Mesh mesh;

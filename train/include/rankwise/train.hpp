@@ -6,6 +6,7 @@
 #include "rankwise/train/checkpoints.hpp"            // IWYU pragma: export
 #include "rankwise/train/context_parallel.hpp"       // IWYU pragma: export
 #include "rankwise/train/data_parallel.hpp"          // IWYU pragma: export
+#include "rankwise/train/elastic_state.hpp"          // IWYU pragma: export
 #include "rankwise/train/expert_parallel.hpp"        // IWYU pragma: export
 #include "rankwise/train/gradient_guard.hpp"         // IWYU pragma: export
 #include "rankwise/train/optimizers.hpp"             // IWYU pragma: export

@@ -97,6 +97,7 @@ std::optional<std::int64_t> Checkpoints::load_latest(const State& state, CallSit
     try {
       const std::int64_t step = load_state(call, folder_ / name, state, run, present, name);
       resumed_ = true;
+      saver_->share_load(call);
       return step;
     } catch (const CheckpointError&) {
       // A run that is saving may have pruned it meanwhile. A newer one has then taken its place.
@@ -128,6 +129,7 @@ std::int64_t Checkpoints::load(const fs::path& checkpoint, const State& state, C
   });
   const std::int64_t step = load_state(call, checkpoint, state, run, present, path.filename());
   resumed_ |= in_own_folder;
+  saver_->share_load(call);
   return step;
 }
 

@@ -97,11 +97,21 @@ bool is_running(const LockOwner& owner, const fs::path& private_folder) {
   return false;
 }
 
+/// Returns how the name of a private folder begins. The generations of one run sort in order.
+std::string private_prefix(const RunGeneration& run) {
+  return run.id.empty() ? "" : fmt::format("{}-{:010}-", run.id, run.number);
+}
+
+bool is_of_earlier_generation(const std::string& private_name, const RunGeneration& run) {
+  return !run.id.empty() && private_name.starts_with(run.id) && private_name < private_prefix(run);
+}
+
 /// Removes the lock of a run that has died or is stopped, and throws if the run is alive.
-void break_lock(const fs::path& folder, const std::string& caller) {
+void break_lock(const fs::path& folder, const std::string& caller, const RunGeneration& run) {
   for (const fs::path& private_folder : folder_entries(folder / kLockName)) {
     const std::optional<LockOwner> owner = read_owner(private_folder / kOwnerName);
-    if (owner && is_running(*owner, private_folder)) {
+    if (owner && !is_of_earlier_generation(private_folder.filename(), run) &&
+        is_running(*owner, private_folder)) {
       fail_at(folder, fmt::format("another run is saving into it, in process {} on host {}, so {} "
                                   "is refused\nhint: end that run first, or name another folder",
                                   owner->process, detail::quote(owner->host), caller));
@@ -118,13 +128,14 @@ void break_lock(const fs::path& folder, const std::string& caller) {
 
 }  // namespace
 
-FolderLock::FolderLock(const fs::path& folder, const std::string& caller)
-    : private_folder_(folder / kLockName / random_suffix()), process_(getpid()) {
+FolderLock::FolderLock(const fs::path& folder, const std::string& caller, const RunGeneration& run)
+    : private_folder_(folder / kLockName / (private_prefix(run) + random_suffix())),
+      process_(getpid()) {
   constexpr int kAttempts = 10;
   make_folder(folder);
   // An attempt fails if another run is faster, or if what killed saves have left fills the disk.
   for (int attempt = 1; !held(); ++attempt) {
-    break_lock(folder, caller);
+    break_lock(folder, caller, run);
     try {
       take(folder);
     } catch (const CheckpointError&) {

@@ -13,6 +13,12 @@
 
 namespace rankwise::train {
 
+/// Names one generation of an elastic job. The id is empty for any other run.
+struct RunGeneration {
+  std::string id;
+  int number = 0;
+};
+
 /// The lock is the folder ".rankwise-lock", with one subfolder that is private to the holder. A
 /// holder that has died or is stopped loses the lock to the next run, which removes that subfolder.
 ///
@@ -22,8 +28,9 @@ class FolderLock {
  public:
   /// Creates `folder` if it is missing, takes its lock, and removes what killed saves have left.
   /// Throws a CheckpointError that names `caller` if a live run holds the lock. It takes 5 s to
-  /// find out that a holder on another host has died.
-  FolderLock(const fs::path& folder, const std::string& caller);
+  /// find out that a holder on another host has died. An earlier generation of `run` loses the
+  /// lock at once, even if its holder is alive.
+  FolderLock(const fs::path& folder, const std::string& caller, const RunGeneration& run = {});
   FolderLock(const FolderLock&) = delete;
   FolderLock& operator=(const FolderLock&) = delete;
   ~FolderLock() { release(); }

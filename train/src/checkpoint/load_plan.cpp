@@ -1,5 +1,4 @@
-// Implements plan_loads(). A tree of bounding boxes over each tensor's stored pieces finds those
-// that a wanted piece touches, without looking at the others.
+// Implements plan_loads(). A PieceTree for each tensor finds the stored pieces that a member needs.
 
 #include "checkpoint/load_plan.hpp"
 
@@ -8,86 +7,18 @@
 #include <algorithm>
 
 #include "parameters/packing.hpp"
+#include "parameters/piece_tree.hpp"
 #include "rankwise/detail/text.hpp"
 
 namespace rankwise::train {
 namespace {
 
-/// The lowest and the highest index in each dimension.
-using BoundingBox = std::vector<std::pair<std::int64_t, std::int64_t>>;
-
-/// Returns the smallest box around a piece that is not empty.
-BoundingBox box_around(const Piece& piece) {
-  const Part& part = piece.part;
-  BoundingBox box(part.whole.size());
-  std::int64_t first = part.first;
-  std::int64_t last = part.first + piece.count - 1;
-  for (std::size_t d = box.size(); d-- > 0;) {
-    const std::int64_t corner = part.corner[d];
-    const std::int64_t extent = part.block[d];
-    const bool wraps = first / extent != last / extent;
-    box[d] = {corner + (wraps ? 0 : first % extent), corner + (wraps ? extent - 1 : last % extent)};
-    first /= extent;
-    last /= extent;
-  }
-  return box;
+PieceTree tree_of(const StoredTensor& tensor) {
+  std::vector<const Piece*> pieces;
+  pieces.reserve(tensor.pieces.size());
+  for (const StoredPiece& stored : tensor.pieces) pieces.push_back(&stored.piece);
+  return PieceTree(pieces);
 }
-
-bool boxes_overlap(const BoundingBox& a, const BoundingBox& b) {
-  return std::ranges::equal(a, b, [](const auto& x, const auto& y) {
-    return x.first <= y.second && y.first <= x.second;
-  });
-}
-
-/// Finds the stored pieces of one tensor whose boxes overlap that of a wanted piece.
-class PieceTree {
- public:
-  explicit PieceTree(const StoredTensor& tensor) {
-    for (const StoredPiece& stored : tensor.pieces) {
-      if (stored.piece.count > 0) pieces_.push_back(&stored);
-    }
-    std::ranges::sort(pieces_, comes_before, &StoredPiece::piece);
-    if (pieces_.empty()) return;
-    boxes_.resize(2 * pieces_.size() - 1);
-    build(0, 0, pieces_.size());
-  }
-
-  void find(const Piece& wanted, std::vector<StoredPiece>& found) const {
-    if (!pieces_.empty() && wanted.count > 0) find(box_around(wanted), 0, 0, pieces_.size(), found);
-  }
-
- private:
-  // A node covers the pieces from `begin` up to `end`. The nodes are numbered in preorder.
-  void build(std::size_t node, std::size_t begin, std::size_t end) {
-    if (end - begin == 1) {
-      boxes_[node] = box_around(pieces_[begin]->piece);
-      return;
-    }
-    const std::size_t half = (end - begin) / 2;
-    build(node + 1, begin, begin + half);
-    build(node + 2 * half, begin + half, end);
-    BoundingBox& box = boxes_[node] = boxes_[node + 1];
-    for (std::size_t d = 0; d < box.size(); ++d) {
-      const auto [low, high] = boxes_[node + 2 * half][d];
-      box[d] = {std::min(box[d].first, low), std::max(box[d].second, high)};
-    }
-  }
-
-  void find(const BoundingBox& box, std::size_t node, std::size_t begin, std::size_t end,
-            std::vector<StoredPiece>& found) const {
-    if (!boxes_overlap(box, boxes_[node])) return;
-    if (end - begin == 1) {
-      found.push_back(*pieces_[begin]);
-      return;
-    }
-    const std::size_t half = (end - begin) / 2;
-    find(box, node + 1, begin, begin + half, found);
-    find(box, node + 2 * half, begin + half, end, found);
-  }
-
-  std::vector<const StoredPiece*> pieces_;
-  std::vector<BoundingBox> boxes_;
-};
 
 struct WantedPiece {
   std::string name;
@@ -140,8 +71,10 @@ class LoadPlanner {
     StoredTensor& tensor =
         own.tensors[name] = {stored.dtype, stored.shape, stored.is_weight, {}, stored.stored_shape};
     if (!stored.has_shape_of(wanted.part)) return;  // The member reports that.
-    const PieceTree& tree = trees_.try_emplace(&stored, stored).first->second;
-    tree.find(piece_around(wanted, stored.shape), tensor.pieces);
+    if (!trees_.contains(&stored)) trees_.emplace(&stored, tree_of(stored));
+    trees_.at(&stored).find(
+        piece_around(wanted, stored.shape),
+        [&](const Piece& /*piece*/, std::size_t i) { tensor.pieces.push_back(stored.pieces[i]); });
     for (const StoredPiece& piece : tensor.pieces)
       own.files.try_emplace(piece.member, manifest_.files.at(piece.member));
     budget_ += kPiecesPerEntry - std::ssize(tensor.pieces);

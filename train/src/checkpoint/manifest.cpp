@@ -58,6 +58,7 @@ std::string manifest_body(const Manifest& manifest) {
   std::string text =
       fmt::format(R"("format":"{}","version":{},"step":{},)", kFormat, kVersion, manifest.step);
   if (!manifest.foreign.empty()) text += R"("foreign":)" + Json(manifest.foreign).dump() + ",";
+  if (!manifest.run.empty()) text += R"("run":)" + Json(manifest.run).dump() + ",";
   text += R"("files":[)";
   for (const auto& [member, file] : manifest.files) {
     separate(text);
@@ -98,6 +99,7 @@ class ManifestParser {
     require_taken(rest.at("tensors"), Json::value_t::object);
     manifest_.step = count_in(rest.at("step"));
     if (rest.contains("foreign")) rest.at("foreign").get_to(manifest_.foreign);
+    if (rest.contains("run")) rest.at("run").get_to(manifest_.run);
     return std::move(manifest_);
   }
 

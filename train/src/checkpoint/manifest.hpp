@@ -53,6 +53,8 @@ struct Manifest {
   std::map<std::string, StoredTensor> tensors;
   /// The names of the checkpoints that were in the folder at the save, and were not the run's own.
   std::vector<std::string> foreign;
+  /// The id of the run that saved it, if that was an elastic job.
+  std::string run;
 
   /// Adds the files and pieces of another member's partial manifest.
   void merge(Manifest other);

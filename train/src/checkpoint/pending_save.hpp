@@ -64,6 +64,8 @@ class PendingSave {
 
   /// Starts the thread. The pieces must be copies on the host.
   void start();
+  /// Sets how long the thread waits for a member whose heartbeat has stopped.
+  void set_patience(std::chrono::nanoseconds patience) { patience_ = patience; }
 
   /// Returns once the member's file is on disk, or throws a CheckpointError. After start(), rank 0
   /// leaves both to finish_commit().

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "parameters/packing.hpp"
 #include "rankwise/detail/helpers/attachment.hpp"
 #include "rankwise/train/checkpoints.hpp"
 
@@ -66,8 +67,52 @@ void RunFolder::note_load(const std::vector<CommittedCheckpoint>& present, const
   just_loaded_ = name;
 }
 
-void RunFolder::require_next(std::int64_t step, bool may_go_back, const std::string& caller) const {
-  const std::vector<CommittedCheckpoint> present = list_committed(folder_);
+void RunFolder::join_run(RunGeneration run, bool has_begun, std::string_view knowledge) {
+  if (!run_.id.empty()) return;
+  run_ = std::move(run);
+  continues_run_ = has_begun;
+  if (knowledge.empty()) return;
+  Unpacker in{knowledge};
+  just_loaded_ = in.text();
+  while (!in.bytes.empty()) {
+    const std::string name = in.text();
+    known_.try_emplace(name, Known{in.text(), in.number() != 0, in.number() != 0});
+  }
+}
+
+std::string RunFolder::knowledge() const {
+  Packer out;
+  out.text(just_loaded_);
+  for (const auto& [name, known] : known_)
+    out.text(name).text(known.checksum).number(known.own ? 1 : 0).number(known.saved ? 1 : 0);
+  return std::move(out.bytes);
+}
+
+// The latest manifest says who saved it, and which of the others that run counted as its own.
+std::vector<CommittedCheckpoint> RunFolder::list_with_earlier_saves() {
+  std::vector<CommittedCheckpoint> present = list_committed(folder_);
+  if (!continues_run_ || present.empty() || knows(present.back())) return present;
+  Manifest latest;
+  try {
+    latest = read_manifest(present.back().path);
+  } catch (const CheckpointError&) {
+    // A rank 0 that was dropped may have pruned it meanwhile, after a save of its own.
+    std::vector<CommittedCheckpoint> now = list_committed(folder_);
+    if (now.empty() || now.back().name() == present.back().name()) throw;
+    return list_with_earlier_saves();
+  }
+  if (latest.run != run_.id) return present;
+  for (const CommittedCheckpoint& one : present) {
+    const bool own = std::ranges::find(latest.foreign, one.name()) == latest.foreign.end();
+    const bool saved = knows(one) ? known_.at(one.name()).saved : own;
+    known_[one.name()] = {checksum_if_readable(one), own, saved};
+  }
+  just_loaded_.clear();
+  return present;
+}
+
+void RunFolder::require_next(std::int64_t step, bool may_go_back, const std::string& caller) {
+  const std::vector<CommittedCheckpoint> present = list_with_earlier_saves();
   if (present.empty()) return require_no_checkpoint(folder_);
   const CommittedCheckpoint& latest = present.back();
   const bool known = knows(latest);
@@ -77,7 +122,7 @@ void RunFolder::require_next(std::int64_t step, bool may_go_back, const std::str
                         "is out of date, and {} is refused\n{}",
                         caller, kWaysOut));
   }
-  if (latest.step > step && !(known && may_go_back)) {
+  if (latest.step > step && !(known && (may_go_back || continues_run_))) {
     fail_at(latest.path, fmt::format("it is later than step {}, and {} has not resumed from "
                                      "this folder, so it is refused\n{}\n{}",
                                      step, caller, kWaysOut, kSecondFolder));
@@ -96,7 +141,7 @@ std::shared_ptr<FolderLock> RunFolder::lock_for_save(std::int64_t step, bool may
   std::shared_ptr<FolderLock> lock = lock_.lock();
   if (lock && lock->held()) return lock;
   if (lock) lock->release();
-  lock_ = lock = std::make_shared<FolderLock>(folder_, caller);
+  lock_ = lock = std::make_shared<FolderLock>(folder_, caller, run_);
   require_next(step, may_go_back, caller);
   return lock;
 }
@@ -112,6 +157,7 @@ std::string RunFolder::commit(const fs::path& temp_folder, Manifest manifest) {
   for (const CommittedCheckpoint& one : present) {
     if (!owns(one)) manifest.foreign.push_back(one.name());
   }
+  manifest.run = run_.id;
   write_manifest(manifest, temp_folder);
   sync_folder(temp_folder);
   std::string name = committed_name(present.empty() ? 1 : present.back().serial + 1, manifest.step);

@@ -1,5 +1,6 @@
-// What one run knows about a folder of checkpoints, and so what it may do there. A run is a world:
-// all its Checkpoints objects share this record, which lives on the group's rank 0.
+// What one run knows about a folder of checkpoints, and so what it may do there. All Checkpoints
+// objects of a world share this record, which lives on the group's rank 0. A run is one world, or
+// all generations of an elastic job.
 #pragma once
 
 #include <map>
@@ -17,7 +18,7 @@ namespace rankwise::train {
 /// A run may save only if it knows the folder's latest checkpoint: it has saved that one, or saw it
 /// when it resumed. It prunes only its own checkpoints, which are those that it saved, the one that
 /// it loaded last, and those that led up to that one.
-class RunFolder {
+class RunFolder : public std::enable_shared_from_this<RunFolder> {
  public:
   /// Returns the record of the group's world for `folder`, however the path is spelled.
   static RunFolder& of(const ProcessGroup& group, const fs::path& folder);
@@ -29,6 +30,12 @@ class RunFolder {
   ~RunFolder();
 
   const fs::path& path() const { return folder_; }
+
+  /// Makes this the record of one generation of an elastic job. If an earlier one `has_begun` the
+  /// run, `knowledge` is from after the run's last load. Only the first call has an effect.
+  void join_run(RunGeneration run, bool has_begun, std::string_view knowledge);
+  /// Returns what this record knows of the folder's checkpoints, as a message for join_run().
+  std::string knowledge() const;
 
   /// Notes that the run has loaded the checkpoint `name`. `present` is what the folder held when
   /// the load began, and `foreign` is the list in the checkpoint's manifest.
@@ -54,14 +61,18 @@ class RunFolder {
   struct Known {
     std::string checksum;  // Tells it from another run's checkpoint of the same name.
     bool own = false;
-    bool saved = false;  // Whether this world saved it.
+    bool saved = false;  // Whether this run saved it.
   };
 
   bool knows(const CommittedCheckpoint& checkpoint) const;
   bool owns(const CommittedCheckpoint& checkpoint) const;
-  void require_next(std::int64_t step, bool may_go_back, const std::string& caller) const;
+  /// Returns the folder's checkpoints, and notes those that earlier generations have saved.
+  std::vector<CommittedCheckpoint> list_with_earlier_saves();
+  void require_next(std::int64_t step, bool may_go_back, const std::string& caller);
 
   fs::path folder_;
+  RunGeneration run_;
+  bool continues_run_ = false;  // Whether an earlier generation has used the folder.
   std::map<std::string, Known> known_;
   std::string just_loaded_;
   std::weak_ptr<FolderLock> lock_;

@@ -8,6 +8,8 @@
 
 #include <algorithm>
 
+#include "elastic/abandoned_saves.hpp"
+#include "elastic/member_attachment.hpp"
 #include "parameters/ownership.hpp"
 #include "parameters/state_checks.hpp"
 #include "rankwise/detail/group/rank.hpp"
@@ -22,15 +24,21 @@ namespace rankwise::train {
 /// Checkpoints objects here, so that no failure is lost.
 class RankSaves {
  public:
-  explicit RankSaves(const detail::Rank& rank) : rank_(rank) {}
+  explicit RankSaves(detail::Rank& rank) : rank_(rank) {
+    detail::ElasticMember* member = rank.helper_state().elastic_member;
+    if (member != nullptr && !rank.simulated())
+      abandoned_ = member_attachment<AbandonedSaves>(*member, "abandoned saves");
+  }
 
   void add(std::shared_ptr<PendingSave> save) { saves_.push_back(std::move(save)); }
   /// Forgets a save. Returns false if the rank's end has already done so.
   bool remove(const std::shared_ptr<PendingSave>& save) { return std::erase(saves_, save) > 0; }
 
-  /// Finishes and forgets a save, and keeps its error.
+  /// Finishes and forgets a save, and keeps its error. A generation that has failed abandons it.
   void take_over(const std::shared_ptr<PendingSave>& save) {
     if (!remove(save)) return;
+    if (const auto abandoned = abandoned_.lock(); abandoned && !rank_.running())
+      return abandoned->add(save);
     if (const std::exception_ptr error = finish(*save)) errors_.push_back(error);
   }
 
@@ -46,6 +54,7 @@ class RankSaves {
 
   /// Throws the oldest error that was kept, if there is one, and forgets it.
   void throw_kept_error() {
+    if (const auto abandoned = abandoned_.lock()) abandoned->finish_all();
     for (const std::shared_ptr<PendingSave>& save : std::exchange(ownerless_, {})) take_over(save);
     if (errors_.empty()) return;
     const std::exception_ptr error = errors_.front();
@@ -67,6 +76,8 @@ class RankSaves {
     constexpr std::chrono::nanoseconds kShort = std::chrono::seconds(2);
     const auto usual = std::max<std::chrono::nanoseconds>(rank_.timeout(), std::chrono::minutes(1));
     const auto may_be_lost = [this] { return !rank_.running() && !rank_.simulated(); };
+    if (!abandoned_.expired())
+      return save.finish_alone([&] { return may_be_lost() ? AbandonedSaves::kPatience : usual; });
     const std::exception_ptr error =
         save.finish_alone([&] { return may_be_lost() ? kShort : usual; });
     // A launcher ends rank 0 soon after any member has exited with a failure.
@@ -75,6 +86,7 @@ class RankSaves {
   }
 
   const detail::Rank& rank_;
+  std::weak_ptr<AbandonedSaves> abandoned_;  // Only a real backend under run_elastic() has it.
   std::vector<std::shared_ptr<PendingSave>> saves_;
   std::vector<std::shared_ptr<PendingSave>> ownerless_;
   std::vector<std::exception_ptr> errors_;
@@ -241,7 +253,10 @@ std::shared_ptr<PendingSave> Saver::begin(const detail::HelperCall& call,
     if (all[member] != 0) commit.reporters.push_back(member);
   }
   save->set_commit(std::move(commit));
-  if (in_background) start_thread(save);
+  if (!in_background) return save;
+  start_thread(save);
+  // Otherwise the speed of the disk would decide which checkpoint the next generation finds.
+  if (elastic_run_ && detail::Rank::of(group_).simulated()) rank_saves().finish_all_in(*run);
   return save;
 }
 
@@ -273,7 +288,16 @@ std::optional<fs::path> Saver::wait(const detail::HelperCall& call) {
   std::optional<fs::path> saved;
   if (pending_) saved = complete(call, *pending_);
   run_and_share_error(call, [&] { rank_saves().throw_kept_error(); });
+  if (detail::ElasticMember* member = detail::elastic_member_of(group_); member && !elastic_run_) {
+    elastic_run_.emplace(call, *member, folder_,
+                         [&]() -> RunFolder& { return idle_run_folder(folder_); });
+  }
   return saved;
+}
+
+void Saver::share_load(const detail::HelperCall& call) {
+  if (elastic_run_)
+    elastic_run_->share_load(call, [&]() -> RunFolder& { return idle_run_folder(folder_); });
 }
 
 }  // namespace rankwise::train

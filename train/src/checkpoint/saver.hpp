@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "checkpoint/pending_save.hpp"
+#include "elastic/elastic_run.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
 #include "rankwise/train/checkpoints.hpp"
 
@@ -34,7 +35,10 @@ class Saver {
 
   fs::path save(const detail::HelperCall& call, const Arguments& arguments);
   void start_save(const detail::HelperCall& call, const Arguments& arguments);
+  /// Every save and every load begins with this.
   std::optional<fs::path> wait(const detail::HelperCall& call);
+  /// Collective: under run_elastic(), lets later generations know what a load has found.
+  void share_load(const detail::HelperCall& call);
 
   /// Returns the run's record of a folder, once no save of another object can change that record.
   /// Only the group's rank 0 calls it.
@@ -61,6 +65,7 @@ class Saver {
   Tensor copy_;
   std::shared_ptr<RankSaves> rank_saves_;
   std::shared_ptr<PendingSave> pending_;
+  std::optional<ElasticRun> elastic_run_;
 };
 
 }  // namespace rankwise::train

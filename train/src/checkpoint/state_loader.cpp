@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "parameters/state_checks.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 #include "rankwise/train/checkpoints.hpp"
@@ -44,15 +45,6 @@ std::string_view transpose_remark(const Shape& stored, const Shape& wanted) {
   if (stored.size() != 2 || stored == wanted || wanted != Shape{stored[1], stored[0]}) return "";
   return ", which is its transpose\nhint: PyTorch's Linear stores [out, in], and GPT-2's Conv1D "
          "stores [in, out]; a load does not transpose";
-}
-
-/// Writes the rounded values of an entry to its working value, and waits for that.
-void update_working_value(const detail::StateEntry& entry, const CallSite& site) {
-  if (entry.working_value.numel() == 0) return;
-  convert(without_padding(entry.tensor, entry.part),
-          without_padding(entry.working_value, entry.part), site);
-  if (detail::is_gpu(entry.tensor.device()))
-    Stream::current(entry.tensor.device()).synchronize(site);
 }
 
 }  // namespace
@@ -164,8 +156,7 @@ void StateLoader::fill_small(const CallSite& site) const {
       if (entry.if_missing) entry.if_missing(manifest().step);
       continue;
     }
-    update_working_value(entry, site);
-    if (entry.after_load) entry.after_load();
+    finish_load(entry, site);
   }
 }
 

@@ -136,7 +136,7 @@ State Sgd::state() const {
   State state;
   for (std::size_t i = 0; i < velocities_.size(); ++i)
     state.add(stored_name("sgd", parameters[i], "velocity"), velocities_[i], parameters[i].part);
-  return state;
+  return detail::as_optimizer_state(std::move(state));
 }
 
 AdamW::AdamW(const Parameters& parameters, AdamWOptions options, const CallSite& site)
@@ -188,7 +188,7 @@ State AdamW::state() const {
     state.add(stored_name("adamw", parameter, "square"), squares_[i], parameter.part);
     state.add(stored_name("adamw", parameter, "steps"), stepper_->steps(i));
   }
-  return state;
+  return detail::as_optimizer_state(std::move(state));
 }
 
 }  // namespace rankwise::train

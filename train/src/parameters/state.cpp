@@ -112,7 +112,13 @@ void require_data(const detail::HelperCall& call, const State& state, bool write
   for (const auto& [name, entry] : detail::entries_of(state)) {
     if (!detail::has_values(entry.tensor.device()))
       call.refuse(fmt::format("{} is a meta tensor, which has no data", detail::quote(name)));
-    if (writes && (entry.tensor.read_only() || entry.working_value.read_only()))
+  }
+  if (writes) require_writable(call, state);
+}
+
+void require_writable(const detail::HelperCall& call, const State& state) {
+  for (const auto& [name, entry] : detail::entries_of(state)) {
+    if (entry.tensor.read_only() || entry.working_value.read_only())
       call.refuse(fmt::format("{} wraps const memory", detail::quote(name)));
   }
 }
@@ -129,7 +135,22 @@ void require_none_in_flight(const detail::HelperCall& call, const State& state, 
   }
 }
 
+void finish_load(const detail::StateEntry& entry, const CallSite& site) {
+  if (entry.working_value.numel() > 0) {
+    convert(without_padding(entry.tensor, entry.part),
+            without_padding(entry.working_value, entry.part), site);
+    if (detail::is_gpu(entry.tensor.device()))
+      Stream::current(entry.tensor.device()).synchronize(site);
+  }
+  if (entry.after_load) entry.after_load();
+}
+
 }  // namespace rankwise::train
+
+rankwise::train::State rankwise::detail::as_optimizer_state(train::State state) {
+  for (auto& [name, entry] : state.entries_) entry.is_optimizer_state = true;
+  return state;
+}
 
 const std::map<std::string, rankwise::detail::StateEntry>& rankwise::detail::entries_of(
     const train::State& state) {

@@ -41,12 +41,15 @@ struct CheckpointOptions {
 /// checkpoint is a subfolder, which exists either completely or not at all. A checkpoint loads on
 /// any number of ranks, however they split the tensors.
 ///
-/// A run is one world, together with the earlier ones from which it has resumed. The first save
-/// locks the folder against other runs' saves, until the object is destroyed or the world ends.
+/// A run is one world or all generations of an elastic job, together with the earlier ones from
+/// which it has resumed. The first save locks the folder against other runs' saves, until the
+/// object is destroyed or the world ends.
 ///
 /// The destructor and the end of the world each finish a pending save, without a collective. If
 /// that save fails, the rank's next save, wait() or load throws its error. If there is none, the
-/// error ends the world when the rank ends, so that run() or Process::close() throws it.
+/// error ends the world when the rank ends, so that run() or Process::close() throws it. Under
+/// run_elastic(), a save that is pending when the world fails goes on in the background, and its
+/// error is only printed.
 class Checkpoints {
   using Here = std::source_location;
 

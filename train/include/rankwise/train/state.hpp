@@ -37,7 +37,12 @@ struct StateEntry {
   std::optional<DType> used_as;
   /// If it has elements, a load writes the rounded `tensor` to it.
   Tensor working_value;
+  /// Whether only an optimizer's step changes it. Like a weight, it then needs no copy at a commit.
+  bool is_optimizer_state = false;
 };
+
+/// Returns the state with all its entries marked as an optimizer's.
+train::State as_optimizer_state(train::State state);
 
 /// Makes a load refuse values of the entry `name` that would overflow as a `dtype`.
 void limit_to(train::State& state, const std::string& name, DType dtype);
@@ -83,6 +88,7 @@ class State {
 
  private:
   friend class Sampler;
+  friend State detail::as_optimizer_state(State state);
   friend void detail::limit_to(State& state, const std::string& name, DType dtype);
   friend const std::map<std::string, detail::StateEntry>& detail::entries_of(const State& state);
 

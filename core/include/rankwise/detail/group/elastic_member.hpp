@@ -49,6 +49,8 @@ class ElasticMember {
 
   /// Whether the update of a commit() is running. It must take effect even if the world has failed.
   std::atomic<bool> updating = false;
+  /// Whether the member has joined a job that had already started.
+  bool is_newcomer = false;
   /// What the layers above core keep for the member's life, by a key of their own.
   std::map<std::string, std::shared_ptr<void>> attachments;
 
