@@ -1,4 +1,5 @@
-# The code of `calibrate`, `plan` and `report` is a library of its own, so that tests can call it.
+# The code of `calibrate`, `plan` and `report`, and the books of `run`, are a library of their own,
+# so that tests can call them.
 add_library(rankwise_tools STATIC
   calibrate/calibrate.cpp calibrate/fit.cpp calibrate/least_squares.cpp calibrate/measurements.cpp
     calibrate/nccl_lines.cpp calibrate/nccl_log.cpp calibrate/number_format.cpp calibrate/sweeps.cpp
@@ -10,6 +11,7 @@ add_library(rankwise_tools STATIC
     plan/tables.cpp plan/trace.cpp
   report/analysis.cpp report/exposure.cpp report/report.cpp report/timeline.cpp
     report/timeline_svg.cpp
+  run/elastic_job.cpp
   util/files.cpp util/text.cpp util/words.cpp)
 rankwise_compile_options(rankwise_tools)
 target_include_directories(rankwise_tools PUBLIC .)

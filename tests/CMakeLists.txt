@@ -42,7 +42,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang" AND CMAKE_CXX_COMPILER_VERSION VERSION
 endif()
 
 set(launcher_variables OMPI_COMM_WORLD_RANK PMI_RANK RANK RANKWISE_CONFIG RANKWISE_JOB_ID
-  RANKWISE_LOG RANKWISE_SECRET RANKWISE_WORLD_SIZE SLURM_PROCID TORCHELASTIC_RUN_ID
+  RANKWISE_JOIN RANKWISE_LOG RANKWISE_SECRET RANKWISE_WORLD_SIZE SLURM_PROCID TORCHELASTIC_RUN_ID
   TORCHELASTIC_USE_AGENT_STORE)
 list(TRANSFORM launcher_variables APPEND "=unset:")
 # A job makes the user's secret in the home folder, so the tests get a home folder of their own.
@@ -143,6 +143,7 @@ rankwise_test_program(unit_tests
   unit/cli/calibrate/gpu/calibrate_gpu_test.cpp
   unit/cli/plan/model_test.cpp unit/cli/plan/step_test.cpp
   unit/cli/report/analysis_test.cpp
+  unit/cli/run/elastic_job_test.cpp
   unit/core/backend/compare_configs_test.cpp
   unit/core/collectives/hosts_test.cpp
   unit/core/config/cluster_test.cpp unit/core/config/config_files_test.cpp

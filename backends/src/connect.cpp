@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <fstream>
 #include <numeric>
 #include <system_error>
 
@@ -43,9 +44,18 @@ Primitives connect_primitives(const Config& config) {
   }
 }
 
+/// Tells `rankwise run --elastic`, by the line "fixed P", that this world needs all of its ranks. It
+/// then stops the others after a loss, even if they still wait for the lost rank to connect.
+void announce_fixed_world() {
+  const std::optional<std::string> file = process_environment(kMembershipFileVariable);
+  const std::optional<std::string> process = process_environment(kProcessVariable);
+  if (file && process) std::ofstream(*file, std::ios::app) << "fixed " + *process + "\n";
+}
+
 }  // namespace
 
 Ranks connect(const Config& config) {
+  if (config.rank && !config.generation) announce_fixed_world();
   const PlayedRanks played(config);
   if (config.backend == "sim") require_threads(played.count());
   const std::shared_ptr<TraceSinks> sinks = open_trace_sinks(config);

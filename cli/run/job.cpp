@@ -80,7 +80,8 @@ JobResult run_ranks(const Job& job, int size, Variables common) {
     variables.insert(common.begin(), common.end());
     return variables;
   };
-  return supervise({job.command, size, variables_of, job.prefix_output});
+  return supervise({job.command, size, variables_of, job.prefix_output, /*simulated=*/false,
+ job.elastic, job.max_restarts});
 }
 
 }  // namespace
@@ -98,6 +99,13 @@ int run_job(const Job& job) {
     std::fprintf(stderr, "rankwise: %s names no \"backend\", so the ranks run on tcp\n",
                  job.config_file.c_str());
   }
+  const bool simulated = config.backend == "sim";
+  if (config.elastic && !job.elastic && !simulated) {
+    std::fprintf(stderr,
+                 "rankwise: %s has \"elastic\", but without --elastic, the loss of one process "
+                 "ends them all\n",
+                 job.config_file.c_str());
+  }
 
   // An outer launcher's variables must not reach the program.
   Variables common = rank_variables(0, 0, 0);
@@ -105,6 +113,9 @@ int run_job(const Job& job) {
   common["RANKWISE_JOB_ID"].reset();
   common["RANKWISE_WORLD_SIZE"].reset();
   common["TORCHELASTIC_USE_AGENT_STORE"].reset();
+  common[detail::kJoinVariable].reset();
+  common[detail::kMembershipFileVariable].reset();
+  common[detail::kProcessVariable].reset();
   if (!job.config_file.empty()) {
     common["RANKWISE_CONFIG"] = std::filesystem::absolute(job.config_file).string();
   }
@@ -112,9 +123,9 @@ int run_job(const Job& job) {
     common["TORCHELASTIC_RESTART_COUNT"] = std::to_string(restarts);
     common["TORCHELASTIC_MAX_RESTARTS"] = std::to_string(job.max_restarts);
     const JobResult result =
-        config.backend == "sim" ? run_simulated(job, size, common) : run_ranks(job, size, common);
-    if (result.status == 0 || result.interrupted || restarts == job.max_restarts)
-      return result.status;
+        simulated ? run_simulated(job, size, common) : run_ranks(job, size, common);
+    const bool may_restart = restarts < job.max_restarts && (simulated || !job.elastic);
+    if (result.status == 0 || result.told_to_end || !may_restart) return result.status;
     std::fputs(fmt::format("rankwise: restart {} of {}\n", restarts + 1, job.max_restarts).c_str(),
                stderr);
   }

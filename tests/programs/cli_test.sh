@@ -128,6 +128,29 @@ says 'rankwise: restart' 2
 exits 5 env RANKWISE_SECRET=mine "$rankwise" run --max-restarts 1 -- sh -c "$attempt"
 says ' mine' 2
 
+# Under --elastic, a program whose world needs all ranks fails as it does without, and gets no
+# replacement. tests/programs/elastic_test.sh has the programs that go on.
+exits 3 "$rankwise" run -n 4 --elastic --max-restarts 2 -- "$program" throw 2
+says 'PeerError: rank 2 failed: out of ideas' 3
+says replacement 0
+says restart 0
+exits 0 "$rankwise" run -n 3 --elastic -- "$program" sum
+says ' of 3: 6' 3
+exits 5 "$rankwise" run --elastic --max-restarts 1 --config sim.json -- sh -c 'exit 5'
+says 'restart 1 of 1'
+echo '{"backend": "tcp", "elastic": {}}' >elastic.json
+RANKWISE_JOIN=1 RANKWISE_PROCESS=7 RANKWISE_MEMBERSHIP_FILE=outer exits 0 "$rankwise" run --config elastic.json \
+  sh -c 'echo "<$RANKWISE_JOIN$RANKWISE_PROCESS$RANKWISE_MEMBERSHIP_FILE>"'
+says '<>'
+says 'elastic.json has "elastic", but without --elastic'
+
+# A preempted job is not restarted.
+exits 75 "$rankwise" run -n 2 --max-restarts 1 -- sh -c 'exit 75'
+says 'was preempted'
+says restart 0
+exits 138 "$rankwise" run --max-restarts 1 -- sh -c 'kill -USR1 $PPID; exec sleep 1000'
+says restart 0
+
 # A mesh is checked against the world's size only once that is known.
 echo '{"mesh": {"dp": -1, "tp": 2}}' >mesh.json
 exits 0 "$rankwise" check mesh.json
