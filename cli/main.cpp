@@ -181,8 +181,9 @@ int dispatch(int argc, char** argv) {
   CLI::App* run = app.add_subcommand("run", "Start a program's ranks on this host");
   add_ranks(*run, job.ranks);
   add_config(*run, job.config_file);
-  run->add_option("--max-restarts,--max_restarts", job.max_restarts,
-                  "Start all ranks anew this often after a failure; with --elastic, replace this many")
+  run->add_option(
+         "--max-restarts,--max_restarts", job.max_restarts,
+         "Start all ranks anew this often after a failure; with --elastic, replace this many")
       ->transform(count_from(0));
   run->add_flag("--elastic", job.elastic, "Let the others go on when a process is lost");
   run->add_flag("--prefix-output", job.prefix_output, "Begin each line of output with its rank");

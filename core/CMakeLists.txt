@@ -31,6 +31,7 @@ rankwise_library(core
   src/helpers/attachment.cpp src/helpers/elastic.cpp src/helpers/groups.cpp
     src/helpers/helper_call.cpp src/helpers/mesh.cpp
     src/helpers/neighbours.cpp src/helpers/norm.cpp src/helpers/object.cpp src/helpers/random.cpp
+    src/helpers/preempted_exit.cpp src/helpers/preemption.cpp src/helpers/preemption_signals.cpp
     src/helpers/replica_comparison.cpp src/helpers/require_same.cpp
     src/helpers/require_same_object.cpp src/helpers/scalars.cpp
   src/symmetric/allocation.cpp src/symmetric/peer_memory.cpp src/symmetric/symmetric.cpp)

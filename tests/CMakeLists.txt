@@ -194,6 +194,7 @@ rankwise_test_program(training_tests
     unit/train/checkpoint/checkpoint_load_test.cpp unit/train/checkpoint/checkpoint_runs_test.cpp
     unit/train/checkpoint/checkpoint_test.cpp unit/train/checkpoint/disk.cpp
     unit/train/checkpoint/background_save_test.cpp unit/train/checkpoint/safetensors_test.cpp
+    unit/train/checkpoint/preemption_test.cpp
   unit/train/context_parallel/context_parallel_test.cpp
   unit/train/data_parallel/add_experts_test.cpp unit/train/data_parallel/step_options_test.cpp
     unit/train/data_parallel/data_parallel_test.cpp unit/train/data_parallel/experts_test.cpp
@@ -298,6 +299,13 @@ endfunction()
 set(bin ${PROJECT_BINARY_DIR}/bin)
 rankwise_test(timing ${programs}/timing_test.sh ${PROJECT_SOURCE_DIR} ${bin} ${faults})
 rankwise_on_double(rank_program)
+rankwise_executable(elastic_program programs/elastic/elastic_program.cpp)
+rankwise_unoptimised(elastic_program)
+rankwise_test(preemption ${programs}/elastic/preemption_test.sh ${bin})
+rankwise_on_double(elastic_program)
+rankwise_test(elastic ${programs}/elastic/elastic_test.sh ${bin} quick)
+rankwise_test(elastic.timeouts HEAVY ${programs}/elastic/elastic_test.sh ${bin} timeouts)
+set_tests_properties(elastic.timeouts PROPERTIES RUN_SERIAL ON)
 rankwise_test(nccl.processes ${programs}/nccl_test.sh ${PROJECT_SOURCE_DIR} ${bin})
 if(rankwise_has_nccl)
   add_library(old_nccl MODULE programs/gpu/old_nccl.cpp)

@@ -7,11 +7,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <fstream>
 #include <numeric>
 #include <system_error>
 
 #include "close_at_exit.hpp"
+#include "launcher_notes.hpp"
 #include "rankwise/detail/backend/compare_configs.hpp"
 #include "rankwise/detail/backend/staging.hpp"
 #include "rankwise/detail/config/played_ranks.hpp"
@@ -42,14 +42,6 @@ Primitives connect_primitives(const Config& config) {
     throw BackendError(
         fmt::format("the backend \"{}\" cannot start: {}", config.backend, error.what()));
   }
-}
-
-/// Tells `rankwise run --elastic`, by the line "fixed P", that this world needs all of its ranks. It
-/// then stops the others after a loss, even if they still wait for the lost rank to connect.
-void announce_fixed_world() {
-  const std::optional<std::string> file = process_environment(kMembershipFileVariable);
-  const std::optional<std::string> process = process_environment(kProcessVariable);
-  if (file && process) std::ofstream(*file, std::ios::app) << "fixed " + *process + "\n";
 }
 
 }  // namespace

@@ -41,6 +41,7 @@ class MemberLoop {
     const bool is_newcomer = result_.generation < 0 && generation.number > 0;
     member_.is_newcomer |= is_newcomer;
     result_.generation = generation.number;
+    result_.preempted = nullptr;
     std::shared_ptr<Rank> rank;
     try {
       rank = member_.client().connect();
@@ -67,6 +68,7 @@ class MemberLoop {
                                       !holds<PeerError>(ended.thrown));
     result_.error = result_.is_own ? ended.thrown : ended.cause;
     result_.forked = rank->forked();
+    result_.preempted = ended.preempted;
   }
 
   /// A real job that changes its size says so. On the simulator, the config has asked for it.

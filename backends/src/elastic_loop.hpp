@@ -23,6 +23,8 @@ struct MemberResult {
   /// Whether the caller is a child that the member's function has forked. It has no thread but this
   /// one, so it must not destroy the client.
   bool forked = false;
+  /// The Preempted with which the member's function has left its last generation, if it has.
+  std::exception_ptr preempted;
 };
 
 MemberResult run_member(MembershipClient& client, const ElasticMain& rank_main);

@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "rankwise/detail/cuda.hpp"
+#include "rankwise/preemption.hpp"
 
 namespace rankwise::detail {
 
@@ -25,6 +26,12 @@ RankResult run_rank_main(Rank& rank, const RankMain& rank_main,
   try {
     set_thread_device(rank);
     rank_main(world);
+  } catch (const Preempted&) {
+    if (rank.ended()) {
+      result.preempted = std::current_exception();
+    } else {
+      fail("another world that it ran was preempted");
+    }
   } catch (const std::exception& error) {
     fail(error.what());
   } catch (...) {

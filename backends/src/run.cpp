@@ -16,6 +16,7 @@
 #include "rankwise/detail/connect.hpp"
 #include "rankwise/detail/group/rank.hpp"
 #include "rankwise/detail/threads.hpp"
+#include "rankwise/preemption.hpp"
 
 namespace rankwise {
 namespace {
@@ -57,6 +58,9 @@ void run_world(const Config& config, const RankMain& rank_main, std::atomic<bool
   for (const detail::RankResult& result : results) {
     if (result.error()) std::rethrow_exception(result.error());
   }
+  for (const detail::RankResult& result : results) {
+    if (result.preempted) std::rethrow_exception(result.preempted);
+  }
 }
 
 }  // namespace
@@ -70,7 +74,11 @@ Config detail::simulated(Config config) {
 void detail::run_resolved(const Config& config, const RankMain& rank_main) {
   require_function(rank_main, "run");
   std::atomic<bool> failed = false;
-  run_world(config, rank_main, failed);
+  try {
+    run_world(config, rank_main, failed);
+  } catch (const Preempted&) {
+    throw;  // Without a handler, the stack is not unwound, and the world's objects would stay.
+  }
 }
 
 void run(const Config& config, const RankMain& rank_main) {
@@ -88,6 +96,8 @@ struct Launched::State {
   ~State() {
     try {
       if (!joined && outcome.valid()) outcome.get();
+    } catch (const Preempted& preempted) {
+      std::fprintf(stderr, "rankwise: %s\n", preempted.what());
     } catch (const std::exception& error) {
       std::fprintf(stderr, "rankwise: %s\n", error.what());
     } catch (...) {

@@ -81,7 +81,7 @@ JobResult run_ranks(const Job& job, int size, Variables common) {
     return variables;
   };
   return supervise({job.command, size, variables_of, job.prefix_output, /*simulated=*/false,
- job.elastic, job.max_restarts});
+                    job.elastic, job.max_restarts});
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <CLI/CLI.hpp>
 #include <cerrno>
 #include <cstdio>
+#include <rankwise/preemption.hpp>
 
 Flags::Flags(const std::string& about) : app_(std::make_unique<CLI::App>(about)) {}
 
@@ -42,6 +43,8 @@ int Flags::run(int argc, char** argv, const std::function<void()>& program) noex
     CLI11_PARSE(*app_, argc, argv);
     program();
     return 0;
+  } catch (const rankwise::Preempted&) {
+    return rankwise::kPreemptedStatus;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s: %s\n", program_invocation_short_name, error.what());
     return 1;

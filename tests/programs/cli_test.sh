@@ -129,7 +129,7 @@ exits 5 env RANKWISE_SECRET=mine "$rankwise" run --max-restarts 1 -- sh -c "$att
 says ' mine' 2
 
 # Under --elastic, a program whose world needs all ranks fails as it does without, and gets no
-# replacement. tests/programs/elastic_test.sh has the programs that go on.
+# replacement. The folder elastic/ has the programs that go on.
 exits 3 "$rankwise" run -n 4 --elastic --max-restarts 2 -- "$program" throw 2
 says 'PeerError: rank 2 failed: out of ideas' 3
 says replacement 0

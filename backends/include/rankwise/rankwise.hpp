@@ -18,6 +18,7 @@
 #include "rankwise/mesh.hpp"           // IWYU pragma: export
 #include "rankwise/neighbours.hpp"     // IWYU pragma: export
 #include "rankwise/object.hpp"         // IWYU pragma: export
+#include "rankwise/preemption.hpp"     // IWYU pragma: export
 #include "rankwise/process_group.hpp"  // IWYU pragma: export
 #include "rankwise/random.hpp"         // IWYU pragma: export
 #include "rankwise/require_same.hpp"   // IWYU pragma: export

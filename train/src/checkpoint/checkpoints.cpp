@@ -5,6 +5,8 @@
 
 #include <fmt/format.h>
 
+#include <cstdio>
+
 #include "checkpoint/load_plan.hpp"
 #include "checkpoint/model_files.hpp"
 #include "checkpoint/run_folder.hpp"
@@ -80,6 +82,25 @@ void Checkpoints::start_save(std::int64_t step, const State& state, CallSite sit
 
 std::optional<fs::path> Checkpoints::wait(CallSite site) {
   return saver_->wait({"Checkpoints::wait", group_, std::move(site)});
+}
+
+void Checkpoints::save_if_preempted(std::int64_t step, const State& state, CallSite site) {
+  const auto save_now = [&] {
+    const HelperCall call("Checkpoints::save_if_preempted", group_, site);
+    const auto report = [&](const std::string& text) {
+      if (group_.rank() == 0) std::fprintf(stderr, "rankwise: %s\n", text.c_str());
+    };
+    try {
+      saver_->wait(call);
+    } catch (const CheckpointError& error) {
+      report(
+          error
+              .what());  // This is the last chance to save, so an earlier failure must not stop it.
+    }
+    const fs::path saved = saver_->save(call, {step, state, resumed_});
+    report(fmt::format("step {} is saved in {}", step, saved.string()));
+  };
+  rankwise::save_if_preempted(group_, std::ref(save_now), site);
 }
 
 std::optional<std::int64_t> Checkpoints::load_latest(const State& state, CallSite site) {

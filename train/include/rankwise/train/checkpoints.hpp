@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "rankwise/preemption.hpp"
 #include "rankwise/process_group.hpp"
 #include "rankwise/train/state.hpp"
 
@@ -82,6 +83,12 @@ class Checkpoints {
   /// checkpoint's folder. Returns nothing if no save is pending. Throws a CheckpointError if the
   /// save has failed.
   std::optional<std::filesystem::path> wait(CallSite site = Here::current());
+
+  /// Collective on the whole world: if any rank has been asked to end, as by SIGTERM, it finishes
+  /// a pending save, saves this step, and ends the world by throwing Preempted. Call it once in
+  /// each step. rankwise::save_if_preempted() has the rules. If the pending save has failed, it
+  /// prints that error and still saves.
+  void save_if_preempted(std::int64_t step, const State& state, CallSite site = Here::current());
 
   /// Collective: calls load() on the checkpoint that was saved last, and returns its step. If the
   /// folder is missing or has no checkpoint, it returns nothing and leaves the state unchanged. It
