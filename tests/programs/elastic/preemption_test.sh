@@ -51,6 +51,27 @@ killed_while_saving() {
   says 'PeerError: rank 2 was lost' 2
 }
 
+# A signal to a replacement ends the whole job.
+elastic() {
+  starts "${run[@]}" --elastic "$program" save=1
+  works 0 1 2
+  signals KILL 0
+  works 1 2 3
+  signals TERM 3
+  ends 75
+  all_have saved 3
+  for text in finished rror 'replacement 2'; do says "$text" 0; done
+}
+
+elastic_with_a_loss_while_saving() {
+  starts "${run[@]}" --elastic "$program" save=1 die-in-save=1
+  works 0 1 2
+  signals USR1 1
+  ends 75
+  [[ $output =~ process\ 0\ saved && $output =~ process\ 2\ saved ]] || fail "the survivors have not saved"
+  says finished\ steps 0
+}
+
 side_by_side 'one_rank TERM plain=1 save=3' 'one_rank USR2 plain=2 save=1' 'launcher TERM' 'launcher USR1' \
-  before_the_first_step without_the_line killed_while_saving
+  before_the_first_step without_the_line killed_while_saving elastic elastic_with_a_loss_while_saving
 echo "all passed"

@@ -40,10 +40,10 @@ std::vector<std::string> saved_steps(const fs::path& folder) {
   })[0];
 }
 
-auto handler_of(int signal) {
+bool has_handler(int signal, void (*handler)(int)) {
   struct sigaction action{};
   sigaction(signal, nullptr, &action);
-  return action.sa_handler;
+  return action.sa_handler == handler;
 }
 
 std::atomic<int> own_handler_calls = 0;
@@ -85,7 +85,7 @@ TEST_CASE("a signal makes all ranks save one step, and the same process resumes 
     };
     CHECK_THROWS_AS(rankwise::run(world_of(backend, 3), signalled), Preempted);
     CHECK(saved_steps(scratch / "run") == std::vector<std::string>{"step-3", "step-4"});
-    CHECK(handler_of(SIGTERM) == SIG_DFL);
+    CHECK(has_handler(SIGTERM, SIG_DFL));
     CHECK(simulate(2, [&](ProcessGroup& world) { return sum_steps(world, scratch / "run"); }) ==
           std::vector<std::int64_t>{55, 55});
   }
@@ -99,7 +99,7 @@ TEST_CASE("preemption keeps the program's own handlers") {
   std::signal(SIGUSR2, SIG_IGN);
   int saves = 0;
   const auto program = [&](ProcessGroup& world) {
-    CHECK(handler_of(SIGTERM) == own_handler);
+    CHECK(has_handler(SIGTERM, own_handler));
     for (const int signal : {SIGUSR1, SIGUSR2, SIGTERM, 0}) {
       CHECK(saves == 0);
       save_if_preempted(world, [&] { ++saves; });
@@ -110,8 +110,8 @@ TEST_CASE("preemption keeps the program's own handlers") {
   CHECK_THROWS_AS(simulate(1, program), Preempted);
   CHECK(saves == 1);
   CHECK(own_handler_calls == 2);
-  CHECK(handler_of(SIGTERM) == own_handler);
-  CHECK(handler_of(SIGUSR2) == SIG_IGN);
+  CHECK(has_handler(SIGTERM, own_handler));
+  CHECK(has_handler(SIGUSR2, SIG_IGN));
 }
 
 TEST_CASE("a signal preempts all worlds of the process, and kills a forked child") {
