@@ -1,6 +1,7 @@
 rankwise_library(sim
   src/sim.cpp
   src/checks/mismatch_check.cpp src/checks/poison.cpp src/checks/race_guard.cpp
+  src/elastic/elastic_job.cpp src/elastic/membership_network.cpp
   src/gpu/access.cpp src/gpu/access_history.cpp src/gpu/framework_gpu.cpp
     src/gpu/gpu_memory.cpp src/gpu/kernel_time.cpp
     src/gpu/race_detector.cpp src/gpu/region.cpp src/gpu/running_bodies.cpp src/gpu/timeline.cpp

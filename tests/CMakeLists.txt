@@ -157,6 +157,8 @@ rankwise_test_program(unit_tests
   unit/core/trace/trace_file_test.cpp unit/core/trace/trace_test.cpp
   unit/double/nccl_double_test.cpp
   unit/sim/checks/race_local_test.cpp unit/sim/checks/race_test.cpp
+  unit/sim/elastic/elastic_explore_test.cpp unit/sim/elastic/elastic_faults_test.cpp
+    unit/sim/elastic/elastic_gpu_test.cpp unit/sim/elastic/random_schedules_test.cpp
   unit/sim/gpu/gpu_deadlock_test.cpp unit/sim/gpu/gpu_memory_test.cpp unit/sim/gpu/gpu_time_test.cpp
     unit/sim/gpu/kernel_body_test.cpp unit/sim/gpu/stream_race_test.cpp
     unit/sim/gpu/virtual_graph_test.cpp
@@ -177,7 +179,7 @@ target_include_directories(unit_tests PRIVATE unit
 target_compile_definitions(unit_tests PRIVATE RANKWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(unit_tests PRIVATE rankwise_tools rankwise::tcp Boost::headers dlpack::dlpack
   nlohmann_json::nlohmann_json OpenSSL::Crypto rapidcheck test_gpu_programs ZLIB::ZLIB)
-set(suites config fuzz gpu property random_programs sim tcp timing)
+set(suites config elastic fuzz gpu property random_programs sim tcp timing)
 foreach(suite IN LISTS suites)
   rankwise_test(unit.${suite} unit_tests --test-suite=${suite})
 endforeach()

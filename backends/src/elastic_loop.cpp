@@ -6,6 +6,7 @@
 
 #include <cstdio>
 
+#include "close_at_exit.hpp"
 #include "rank_main.hpp"
 #include "rankwise/detail/diagnosis/call_errors.hpp"
 #include "rankwise/detail/membership/generation.hpp"
@@ -53,6 +54,7 @@ class MemberLoop {
     }
     result_.id = generation.members[rank->identity().rank];
     announce(*rank, generation);
+    if (rank->simulated() && generation.members.size() == 1) finish_at_exit(rank);
 
     rank->helper_state().elastic_member = &member_;
     const auto rank_main = [&](ProcessGroup& world) {
@@ -101,7 +103,8 @@ class MemberLoop {
   std::exception_ptr final_error(const Decision& decision) const {
     if (decision.bad_config) return std::make_exception_ptr(ConfigError(decision.reason));
     if (!result_.error) {
-      return std::make_exception_ptr(PeerError("the job cannot start here: " + decision.reason));
+      return std::make_exception_ptr(
+          MembershipChange("the job cannot start here: " + decision.reason));
     }
     try {
       std::rethrow_exception(result_.error);
@@ -117,6 +120,16 @@ class MemberLoop {
 };
 
 }  // namespace
+
+void require_size_within_limits(const Config& job) {
+  const int size = job.world_size.value();
+  const Config::Elastic& limits = job.elastic.value();
+  if (size >= limits.min_size && size <= limits.max_size.value_or(size)) return;
+  throw ConfigError(
+      fmt::format("the job starts with a world of {}, but \"elastic.{}\" is {}", size,
+                  size < limits.min_size ? "min_size" : "max_size",
+                  size < limits.min_size ? limits.min_size : limits.max_size.value_or(size)));
+}
 
 MemberResult run_member(MembershipClient& client, const ElasticMain& rank_main) {
   return MemberLoop(client, rank_main).run();

@@ -27,6 +27,9 @@ struct MemberResult {
   std::exception_ptr preempted;
 };
 
+/// Throws a ConfigError if the job would start with a size that Config::Elastic does not allow.
+void require_size_within_limits(const Config& job);
+
 MemberResult run_member(MembershipClient& client, const ElasticMain& rank_main);
 
 }  // namespace rankwise::detail

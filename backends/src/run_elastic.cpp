@@ -13,6 +13,7 @@
 #include "rankwise/detail/tcp_member.hpp"
 #include "rankwise/detail/text.hpp"
 #include "rankwise/run.hpp"
+#include "simulated_job.hpp"
 
 namespace rankwise {
 namespace {
@@ -22,16 +23,6 @@ bool joins_running_job() {
   if (value.empty() || value == "0" || value == "1") return value == "1";
   throw ConfigError(
       fmt::format("{} is {}, but must be 0 or 1", detail::kJoinVariable, detail::quote(value)));
-}
-
-void require_size_within_limits(const Config& job) {
-  const int size = job.world_size.value();
-  const Config::Elastic& limits = job.elastic.value();
-  if (size >= limits.min_size && size <= limits.max_size.value_or(size)) return;
-  throw ConfigError(
-      fmt::format("the job starts with a world of {}, but \"elastic.{}\" is {}", size,
-                  size < limits.min_size ? "min_size" : "max_size",
-                  size < limits.min_size ? limits.min_size : limits.max_size.value_or(size)));
 }
 
 /// Returns whether this process is one rank of a job that other processes can reach.
@@ -75,12 +66,11 @@ void run_elastic(const Config& config, const ElasticMain& rank_main) {
     throw ConfigError(fmt::format(R"(run_elastic needs the backend "sim", "tcp" or "nccl", not {})",
                                   detail::quote(job.backend)));
   }
-  if (!joins) require_size_within_limits(job);
+  if (!joins) detail::require_size_within_limits(job);
 
   detail::ProcessIdentity::mark_world_starter();
-  // SIM: the simulator's members go here.
-  if (job.backend != "sim" && (joins || has_rendezvous(job)))
-    return run_process(job, !joins, rank_main);
+  if (job.backend == "sim") return detail::run_simulated_job(job, rank_main);
+  if (joins || has_rendezvous(job)) return run_process(job, !joins, rank_main);
   run_threads(job, rank_main);
 }
 

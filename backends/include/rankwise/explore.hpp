@@ -61,13 +61,26 @@ class Counterexample : public Error {
 /// world's config is invalid, it throws a ConfigError before it runs any world.
 std::int64_t explore(const Exploration& worlds, const RankMain& rank_main);
 
-/// Does the same with run_elastic(). With Exploration::crashes, each crash is also combined with a
-/// second one at each later message and call of the recovery. A job that ends because too few
-/// members are left is not a failure.
-std::int64_t explore(const Exploration& worlds, const ElasticMain& rank_main);
+namespace detail {
+std::int64_t explore_elastic(Exploration worlds, const ElasticMain& rank_main);
+}  // namespace detail
+
+/// Does the same with run_elastic(). With Exploration::crashes, it crashes each member at each of
+/// its calls and messages. It then combines each crash with a second one, of each survivor at each
+/// later message, and at each later call up to its second commit() in one world. A job that ends
+/// because faults have left too few members is not a failure.
+///
+/// It is a template so that a function that fits both overloads, as a result of std::bind does, is
+/// taken for a RankMain.
+template <class = void>
+std::int64_t explore(const Exploration& worlds, const ElasticMain& rank_main) {
+  return detail::explore_elastic(worlds, rank_main);
+}
 
 /// Calls `test` once with the config of each world, and otherwise behaves as above. Use it for a
 /// test that calls simulate() itself, in order to check the results or to restart after a crash.
+/// If the config has `elastic`, the worlds are those of an elastic job, for a test that calls
+/// run_elastic().
 std::int64_t explore(const Exploration& worlds, const std::function<void(const Config&)>& test);
 
 }  // namespace rankwise

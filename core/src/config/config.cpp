@@ -43,16 +43,22 @@ void validate_keys(const Fault& fault, const std::string& path) {
         fmt::format("{} has {}, which a {} does not take", quote(path), quote(key), *kind));
   };
   const bool slows = fault.kind == SlowRank || fault.kind == SlowLink;
-  allow("duration", fault.duration.has_value(), fault.kind != Crash && fault.kind != FlipBit);
+  allow("duration", fault.duration.has_value(),
+        fault.kind != Crash && fault.kind != FlipBit && fault.kind != Preempt);
   allow("peer", fault.peer.has_value(), fault.kind == SlowLink || fault.kind == CutLink);
   allow("factor", fault.factor.has_value(), slows);
   allow("bit", fault.bit.has_value(), fault.kind == FlipBit);
+  allow("side", !fault.side.empty(), fault.kind == Partition);
   if (slows && !fault.factor) {
     throw ConfigError(fmt::format("{} needs a \"factor\": how many times as slow", quote(path)));
   }
-  if (fault.at_call && fault.at_time) {
-    throw ConfigError(
-        fmt::format("{} has both \"at_call\" and \"at_time\"; keep one", quote(path)));
+  std::vector<std::string_view> triggers;
+  if (fault.at_call) triggers.emplace_back("at_call");
+  if (fault.at_time) triggers.emplace_back("at_time");
+  if (fault.at_message) triggers.emplace_back("at_message");
+  if (triggers.size() > 1) {
+    throw ConfigError(fmt::format("{} has both {} and {}; keep one", quote(path),
+                                  quote(triggers[0]), quote(triggers[1])));
   }
 }
 
@@ -60,10 +66,19 @@ void validate_fault(const Fault& fault, const std::string& path, int size) {
   validate_keys(fault, path);
   const std::string ranks = fmt::format("from 0 to {}", size - 1);
   require_value(fault.rank >= 0 && fault.rank < size, path + ".rank", fault.rank, ranks);
-  if (const std::optional<int> peer = fault.peer) {
-    require_value(*peer >= 0 && *peer < size && *peer != fault.rank, path + ".peer", *peer,
-                  *peer == fault.rank ? "another rank" : ranks);
+  const auto require_other_rank = [&](const std::string& key, int other) {
+    require_value(other >= 0 && other < size && other != fault.rank, key, other,
+                  other == fault.rank ? "another rank" : ranks);
+  };
+  if (fault.peer) require_other_rank(path + ".peer", *fault.peer);
+  std::set<int> side;
+  for (const int other : fault.side) {
+    require_other_rank(fmt::format("{}.side[{}]", path, side.size()), other);
+    if (!side.insert(other).second)
+      throw ConfigError(fmt::format("{} lists rank {} twice", quote(path + ".side"), other));
   }
+  require_value(fault.at_message.value_or(1) >= 1, path + ".at_message",
+                fault.at_message.value_or(1), "at least 1");
   require_value(fault.at_call.value_or(1) >= 1, path + ".at_call", fault.at_call.value_or(1),
                 "at least 1");
   require_value(fault.bit.value_or(0) >= 0, path + ".bit", fault.bit.value_or(0), "at least 0");
@@ -87,7 +102,7 @@ void validate_play(const Config::Sim& sim, int size) {
   }
 }
 
-void validate_sim(const Config::Sim& sim, int size) {
+void validate_sim(const Config::Sim& sim, int size, bool elastic) {
   detail::validate(sim.cluster, "sim.cluster.");
   const int per_node = ranks_per_node(sim);
   require_value(per_node >= 1 && per_node <= kMaxWorldSize, "sim.ranks_per_node", per_node,
@@ -95,8 +110,12 @@ void validate_sim(const Config::Sim& sim, int size) {
   require_value(sim.jitter >= 0 && sim.jitter <= 1000, "sim.jitter", sim.jitter, "from 0 to 1000");
   require_value(sim.stuck_after >= 1ms && sim.stuck_after <= 10'000h, "sim.stuck_after",
                 format_duration(sim.stuck_after), "from 1ms to 10000h");
+  // The newcomer of each restart takes the next unused id.
+  const auto newcomers =
+      elastic ? std::ranges::count(sim.faults, Fault::Kind::Restart, &Fault::kind) : 0;
+  const auto ids = static_cast<int>(std::min<std::int64_t>(size + newcomers, kMaxWorldSize));
   for (std::size_t i = 0; i < sim.faults.size(); ++i) {
-    validate_fault(sim.faults[i], fmt::format("sim.faults[{}]", i), size);
+    validate_fault(sim.faults[i], fmt::format("sim.faults[{}]", i), ids);
   }
   validate_ignored(sim.ignore);
   validate_play(sim, size);
@@ -155,7 +174,8 @@ void validate(const Config& config) {
   if (config.elastic) validate_elastic(*config.elastic);
 
   // The same file may run on another backend, with fewer ranks than its faults refer to.
-  validate_sim(config.sim, config.backend == "sim" ? size : kMaxWorldSize);
+  validate_sim(config.sim, config.backend == "sim" ? size : kMaxWorldSize,
+               config.elastic.has_value());
   if (config.backend == "sim") require_cluster_capacity(config.sim, config.world_size.value_or(1));
   const bool plays =
       !config.sim.play.empty() && (config.backend.empty() || config.backend == "sim");

@@ -15,6 +15,11 @@ namespace {
 namespace fs = std::filesystem;
 using Value = detail::JsonValue;
 
+void read(const Value& value, std::vector<int>& ranks) {
+  for (const Value& item : value.list())
+    ranks.push_back(item.whole_number(0, detail::kMaxWorldSize - 1));
+}
+
 void read(const Value& value, Fault& fault) {
   constexpr int kLastRank = detail::kMaxWorldSize - 1;
   value.read_object({
@@ -27,6 +32,9 @@ void read(const Value& value, Fault& fault) {
       {"peer", [&](const Value& v) { fault.peer = v.whole_number(0, kLastRank); }},
       {"factor", [&](const Value& v) { fault.factor = v.number(); }},
       {"bit", [&](const Value& v) { fault.bit = v.whole_number<std::int64_t>(0, INT64_MAX); }},
+      {"side", [&](const Value& v) { read(v, fault.side); }},
+      {"at_message",
+       [&](const Value& v) { fault.at_message = v.whole_number<std::int64_t>(1, INT64_MAX); }},
   });
   value.require_key("kind");
   value.require_key("rank");
@@ -43,11 +51,6 @@ void read(const Value& value, std::vector<Mesh::Axis>& axes) {
 
 void read(const Value& value, std::vector<std::string>& texts) {
   for (const Value& item : value.list()) texts.push_back(item.text());
-}
-
-void read(const Value& value, std::vector<int>& ranks) {
-  for (const Value& item : value.list())
-    ranks.push_back(item.whole_number(0, detail::kMaxWorldSize - 1));
 }
 
 Value::Readers readers_of(Config::Sim& sim, const fs::path& folder) {

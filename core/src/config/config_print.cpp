@@ -16,10 +16,12 @@ OrderedJson json_of(const Fault& fault) {
                    {"rank", fault.rank}};
   if (fault.at_call) json["at_call"] = *fault.at_call;
   if (fault.at_time) json["at_time"] = format_duration(*fault.at_time);
+  if (fault.at_message) json["at_message"] = *fault.at_message;
   if (fault.duration) json["duration"] = format_duration(*fault.duration);
   if (fault.peer) json["peer"] = *fault.peer;
   if (fault.factor) json["factor"] = *fault.factor;
   if (fault.bit) json["bit"] = *fault.bit;
+  if (!fault.side.empty()) json["side"] = fault.side;
   return json;
 }
 

@@ -39,7 +39,11 @@ struct RequestOrder {
 class RaceDetector {
  public:
   /// `peers` finds the races with other ranks. It may be null, and must live until detach().
-  RaceDetector(int rank, PeerRaceCheck* peers) : rank_(rank), peers_(peers) {}
+  void attach(int rank, PeerRaceCheck* peers) {
+    rank_ = rank;
+    peers_ = peers;
+    call_streams_.clear();
+  }
   void detach() { peers_ = nullptr; }
 
   /// Throws a RaceError, and remembers nothing of the kernel, if it has a race.
@@ -73,8 +77,8 @@ class RaceDetector {
   void check(std::span<const Access> accesses, const VectorClock& clock) const;
   void remember(Access access, const VectorClock& clock);
 
-  int rank_;
-  PeerRaceCheck* peers_;
+  int rank_ = 0;
+  PeerRaceCheck* peers_ = nullptr;
   std::uint64_t tasks_ = 0;
   VectorClock host_;
   VectorClock chain_ends_;

@@ -9,6 +9,7 @@
 #include "gpu/kernel_time.hpp"
 #include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/config/gpu_tuning.hpp"
+#include "rankwise/detail/group/elastic_member.hpp"
 #include "rankwise/detail/group/rank.hpp"
 #include "rankwise/detail/text.hpp"
 
@@ -42,13 +43,10 @@ GpuOptions gpu_options_of(const Config& config) {
           overlaps ? detail::gpu_tuning_of(config.sim.cluster).overlap_slowdown : 0};
 }
 
-VirtualGpu::VirtualGpu(SimulatedRank& host, int rank, std::shared_ptr<const GpuOptions> options)
-    : rank_(rank),
+VirtualGpu::VirtualGpu(int index, std::shared_ptr<const GpuOptions> options)
+    : index_(index),
       options_(std::move(options)),
-      memory_(std::make_shared<GpuMemory>(options_->has_values, options_->hardware.memory)),
-      host_(&host),
-      timeline_(std::in_place, host, events_, options_->overlap_slowdown),
-      races_(rank, options_->visible ? &host.peer_race_check() : nullptr) {}
+      memory_(std::make_shared<GpuMemory>(options_->has_values, options_->hardware.memory)) {}
 
 GpuLock VirtualGpu::lock() {
   std::unique_lock held(mutex_);
@@ -83,7 +81,7 @@ GpuLock VirtualGpu::enter(std::string_view what, const CallSite& site) {
     throw UsageError(fmt::format(
         "the {} at {} uses the GPU of rank {} from another rank\n"
         "hint: each rank makes its own tensors, streams and events, on its own world.device()",
-        what, location_of(site), rank_));
+        what, location_of(site), index_));
   }
   return lock();
 }
@@ -309,7 +307,12 @@ bool VirtualGpu::done(const Event& event, const CallSite& site) {
 }
 
 void VirtualGpu::throw_failure() const {
-  if (std::uncaught_exceptions() == 0) std::rethrow_exception(host_->failure());
+  if (std::uncaught_exceptions() > 0) return;
+  const std::shared_ptr<detail::Rank> rank = detail::rank_of_this_thread().lock();
+  const detail::ElasticMember* member = rank ? rank->helper_state().elastic_member : nullptr;
+  if (member != nullptr && (member->updating || std::current_exception() == host_->failure()))
+    return;
+  std::rethrow_exception(host_->failure());
 }
 
 void VirtualGpu::trace_wait(Time start, const CallSite& site) {

@@ -28,7 +28,7 @@
 
 namespace rankwise::sim {
 
-/// What the GPUs of one world share. Its address identifies that world.
+/// What the GPUs of one job share. Its address identifies that job.
 struct GpuOptions {
   /// Whether the program sees the GPUs. If not, they only carry the times of host events.
   bool visible;
@@ -49,8 +49,8 @@ struct QueuedRequest {
 
 class VirtualGpu final : public detail::Driver, public std::enable_shared_from_this<VirtualGpu> {
  public:
-  /// The GPU may outlive `host`, after detach().
-  VirtualGpu(SimulatedRank& host, int rank, std::shared_ptr<const GpuOptions> options);
+  /// `index` is the id of the member that owns the GPU, which starts detached.
+  VirtualGpu(int index, std::shared_ptr<const GpuOptions> options);
 
   // Defined in virtual_gpu.cpp.
 
@@ -98,7 +98,7 @@ class VirtualGpu final : public detail::Driver, public std::enable_shared_from_t
   void move_call_data(bool moves) { moves_call_data_ = moves; }
   bool moves_call_data() const { return moves_call_data_; }
 
-  Device device() { return {Device::Kind::Virtual, rank_, shared_from_this()}; }
+  Device device() { return {Device::Kind::Virtual, index_, shared_from_this()}; }
   /// Returns whether the tensor's address lies in one of this GPU's allocations.
   bool holds(const Tensor& tensor) const { return tensor.numel() > 0 && memory_->holds(tensor); }
   bool visible() const { return options_->visible; }
@@ -137,6 +137,8 @@ class VirtualGpu final : public detail::Driver, public std::enable_shared_from_t
   void host_waited(const QueuedRequest& queued);
   /// Blocks the host until all queued work has ended, or the world has failed.
   void finish();
+  /// Makes the GPU that of a rank, until detach(). Its memory and its streams stay as they are.
+  void attach(SimulatedRank& host, int rank);
   /// Ends the GPU's use of its rank. It still computes and finds races, but has no clock.
   void detach();
 
@@ -189,7 +191,8 @@ class VirtualGpu final : public detail::Driver, public std::enable_shared_from_t
   void block(const EventState& recording, GpuLock held, const CallSite& site);
   /// Moves the host's clock to the moment, and orders nothing.
   void await(const Moment& moment);
-  /// Throws the world's error, unless another exception is unwinding the stack.
+  /// Throws the world's error, unless another exception is unwinding the stack. A member of an
+  /// elastic job also goes on in the update of a commit(), and in a handler of that error.
   void throw_failure() const;
   void trace_wait(Time start, const CallSite& site);
   /// Releases the lock, and tells the rank of the events if there are at least `enough`.
@@ -209,14 +212,14 @@ class VirtualGpu final : public detail::Driver, public std::enable_shared_from_t
   /// unfinished.
   void limit_lead(std::size_t most);
 
-  int rank_;
+  int index_;
   std::shared_ptr<const GpuOptions> options_;
   std::shared_ptr<GpuMemory> memory_;
   RunningBodies bodies_;
-  std::atomic<bool> detached_ = false;
+  std::atomic<bool> detached_ = true;
 
   GpuMutex mutex_;
-  SimulatedRank* host_;  // It is null after detach(), and the timeline is empty.
+  SimulatedRank* host_ = nullptr;  // While it is null, the timeline is empty.
   std::vector<detail::GpuEvent> events_;
   std::optional<Timeline> timeline_;
   RaceDetector races_;

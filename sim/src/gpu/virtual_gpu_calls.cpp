@@ -112,6 +112,16 @@ void VirtualGpu::finish() {
   races_.host_waits_for_all();
 }
 
+void VirtualGpu::attach(SimulatedRank& host, int rank) {
+  detached_ = false;
+  host_ = &host;
+  timeline_.emplace(host, events_, options_->overlap_slowdown);
+  races_.attach(rank, visible() ? &host.peer_race_check() : nullptr);
+  events_.clear();
+  spans_.clear();
+  traced_bytes_ = 0;
+}
+
 void VirtualGpu::detach() {
   detached_ = true;
   host_ = nullptr;

@@ -48,10 +48,11 @@ struct OpenRequest {
 class WithStreams final : public detail::Decorator, public detail::Simulator {
  public:
   WithStreams(std::unique_ptr<CommunicationPrimitive> guarded, SimulatedRank& host, int rank,
-              std::shared_ptr<const GpuOptions> options)
-      : Decorator(std::move(guarded)),
-        host_(host),
-        gpu_(std::make_shared<VirtualGpu>(host, rank, std::move(options))) {}
+              std::shared_ptr<VirtualGpu> gpu)
+      : Decorator(std::move(guarded)), host_(host), gpu_(std::move(gpu)) {
+    const std::unique_lock held = gpu_->lock();
+    gpu_->attach(host, rank);
+  }
 
   ~WithStreams() override {
     const std::unique_lock held = gpu_->lock();
@@ -234,8 +235,8 @@ class WithStreams final : public detail::Decorator, public detail::Simulator {
 
 std::unique_ptr<CommunicationPrimitive> with_streams(
     std::unique_ptr<CommunicationPrimitive> guarded, SimulatedRank& host, int rank,
-    std::shared_ptr<const GpuOptions> options) {
-  return std::make_unique<WithStreams>(std::move(guarded), host, rank, std::move(options));
+    std::shared_ptr<VirtualGpu> gpu) {
+  return std::make_unique<WithStreams>(std::move(guarded), host, rank, std::move(gpu));
 }
 
 }  // namespace rankwise::sim

@@ -10,9 +10,9 @@
 namespace rankwise::sim {
 
 /// `guarded` is `host` within the decorators for tensors of the host and of real GPUs. The result
-/// is also a detail::Simulator.
+/// is also a detail::Simulator, and keeps `gpu` attached until it is destroyed.
 std::unique_ptr<CommunicationPrimitive> with_streams(
     std::unique_ptr<CommunicationPrimitive> guarded, SimulatedRank& host, int rank,
-    std::shared_ptr<const GpuOptions> options);
+    std::shared_ptr<VirtualGpu> gpu);
 
 }  // namespace rankwise::sim

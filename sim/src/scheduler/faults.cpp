@@ -1,5 +1,5 @@
-// Implements fault injection. Every fault but a crash and a flipped bit becomes a Slowdown. A stall
-// and a cut link have an infinite factor.
+// Implements fault injection. Every fault that lasts becomes a Slowdown. A stall, a cut link and a
+// partition have an infinite factor.
 
 #include "scheduler/faults.hpp"
 
@@ -48,15 +48,17 @@ void flip(const std::vector<Tensor>& outputs, std::uint64_t bit) {
   static_cast<std::byte*>(output->data())[byte] ^= std::byte{1} << (bit % bits_in_byte);
 }
 
+bool lists_id(std::span<const int> ids, int id) { return std::ranges::find(ids, id) != ids.end(); }
+
 }  // namespace
 
-PeerError crash_error(int rank, std::string_view moment) {
-  return PeerError(fmt::format("rank {} was lost: a fault crashed it at {}", rank, moment), {rank});
+detail::MembershipChange crash_error(int rank, std::string_view moment) {
+  return detail::MembershipChange(
+      fmt::format("rank {} was lost: a fault crashed it at {}", rank, moment), {rank});
 }
 
 std::optional<Slowdown> Faults::ScheduledFault::slowdown() const {
-  if (!begin || fault.kind == Crash || fault.kind == FlipBit || fault.kind == Preempt)
-    return std::nullopt;
+  if (!begin || crashes() || fault.kind == FlipBit || fault.kind == Preempt) return std::nullopt;
   return Slowdown{*begin, fault.duration ? *begin + *fault.duration : kNever,
                   fault.factor.value_or(std::numeric_limits<double>::infinity())};
 }
@@ -66,46 +68,79 @@ bool Faults::ScheduledFault::in_effect(Time time) const {
   return span && span->begin <= time && time < span->end;
 }
 
-bool Faults::ScheduledFault::slows(std::span<const int> participants) const {
-  if (!slowdown() || fault.kind == SlowRank || participants.front() == participants.back())
-    return false;
-  return !fault.peer || std::ranges::find(participants, *fault.peer) != participants.end();
+bool Faults::ScheduledFault::crashes() const {
+  return fault.kind == Crash || fault.kind == Restart;
+}
+
+bool Faults::ScheduledFault::is_on_side(int id) const {
+  return id == fault.rank || lists_id(fault.side, id);
+}
+
+bool Faults::ScheduledFault::slows(std::span<const int> ids) const {
+  if (!slowdown() || fault.kind == SlowRank || ids.front() == ids.back()) return false;
+  if (fault.kind == Partition) {
+    return std::ranges::any_of(ids,
+                               [&](int id) { return is_on_side(id) != is_on_side(ids.front()); });
+  }
+  return lists_id(ids, fault.rank) && (!fault.peer || lists_id(ids, *fault.peer));
 }
 
 void Faults::add(const Fault& fault) {
   scheduled_.push_back({fault});
-  if (!fault.at_call) scheduled_.back().begin = fault.at_time.value_or(Time());
+  if (!fault.at_call && !fault.at_message) scheduled_.back().begin = fault.at_time.value_or(Time());
 }
 
 bool Faults::record_call(const Operation& call, Time now) {
   ++calls_;
+  bool crashes = false;
   for (ScheduledFault& scheduled : scheduled_) {
     if (scheduled.fault.at_call == calls_) {
-      if (scheduled.fault.kind == Crash) return true;
       scheduled.begin = now;
+      crashes = crashes || scheduled.crashes();
     }
     if (scheduled.fault.kind == FlipBit && scheduled.call_to_corrupt == nullptr &&
         scheduled.begin.value_or(kNever) <= now && can_be_flipped(call)) {
       scheduled.call_to_corrupt = &call;
     }
   }
-  return false;
+  return crashes;
+}
+
+void Faults::record_message(Time now) {
+  ++messages_;
+  for (ScheduledFault& scheduled : scheduled_) {
+    if (scheduled.fault.at_message == messages_) scheduled.begin = now;
+  }
 }
 
 bool Faults::may_begin_within(std::size_t count) const {
   return std::ranges::any_of(scheduled_, [&](const ScheduledFault& scheduled) {
     const std::optional<std::int64_t>& at_call = scheduled.fault.at_call;
     if (at_call) return *at_call > calls_ && std::cmp_less_equal(*at_call - calls_, count);
-    return scheduled.fault.kind == FlipBit && scheduled.call_to_corrupt == nullptr;
+    return scheduled.fault.kind == FlipBit && scheduled.begin &&
+           scheduled.call_to_corrupt == nullptr;
   });
 }
 
 Time Faults::crash_time() const {
   Time time = kNever;
   for (const ScheduledFault& scheduled : scheduled_) {
-    if (scheduled.fault.kind == Crash) time = std::min(time, scheduled.begin.value_or(kNever));
+    if (scheduled.crashes()) time = std::min(time, scheduled.begin.value_or(kNever));
   }
   return time;
+}
+
+bool Faults::take_crash(Time time) {
+  return crash_time() != kNever && crash_time() <= time && !std::exchange(crash_taken_, true);
+}
+
+std::vector<Time> Faults::restart_times() const {
+  std::vector<Time> times;
+  for (const auto& [fault, begin, call] : scheduled_) {
+    if (fault.kind == Restart && begin == crash_time())
+      times.push_back(*begin + fault.duration.value_or(Time()));
+  }
+  return times;
 }
 
 bool Faults::preempted(Time time) const {
@@ -114,12 +149,17 @@ bool Faults::preempted(Time time) const {
   });
 }
 
-Time Faults::resume_time(Time time) const {
+std::vector<Slowdown> Faults::stalls() const {
   std::vector<Slowdown> stalls;
   for (const ScheduledFault& scheduled : scheduled_) {
     if (scheduled.fault.kind == Stall && scheduled.begin) stalls.push_back(*scheduled.slowdown());
   }
-  return stalls.empty() ? time : finish_time(time, {}, stalls);
+  return stalls;
+}
+
+Time Faults::resume_time(Time time) const {
+  const std::vector<Slowdown> spans = stalls();
+  return spans.empty() ? time : finish_time(time, {}, spans);
 }
 
 Time Faults::compute_end(Time start, Work work, std::vector<Slowdown> slowdowns) const {
@@ -129,33 +169,6 @@ Time Faults::compute_end(Time start, Work work, std::vector<Slowdown> slowdowns)
     }
   }
   return finish_time(start, work, slowdowns);
-}
-
-void Faults::add_slowdowns(std::span<const int> participants,
-                           std::vector<Slowdown>& slowdowns) const {
-  for (const ScheduledFault& scheduled : scheduled_) {
-    if (scheduled.slows(participants)) slowdowns.push_back(*scheduled.slowdown());
-  }
-}
-
-void Faults::add_blamed_ranks(std::span<const int> participants, Time time,
-                              std::vector<int>& ranks) const {
-  for (const ScheduledFault& scheduled : scheduled_) {
-    if (!scheduled.slows(participants) || !scheduled.in_effect(time)) continue;
-    ranks.push_back(scheduled.fault.rank);
-    if (scheduled.fault.peer) ranks.push_back(*scheduled.fault.peer);
-  }
-}
-
-std::string Faults::timeout_note(Time time) const {
-  for (const ScheduledFault& scheduled : scheduled_) {
-    if (!scheduled.in_effect(time)) continue;
-    const Fault& fault = scheduled.fault;
-    return fmt::format("\nnote: the fault {} is in effect on rank {}{}",
-                       find_name(detail::kFaultKinds, fault.kind).value(), fault.rank,
-                       fault.peer ? fmt::format(", toward rank {}", *fault.peer) : "");
-  }
-  return "";
 }
 
 // If the rank's call has no output, as in a send, the bit is flipped in the output of the first
@@ -172,6 +185,73 @@ void Faults::corrupt(const Operation& own, const Match& match) {
     if (!outputs.empty()) flip(outputs, scheduled.fault.bit.value_or(0));
   }
   std::erase_if(scheduled_, is_due);
+}
+
+void Faults::forget_calls() {
+  for (ScheduledFault& scheduled : scheduled_) scheduled.call_to_corrupt = nullptr;
+}
+
+FaultTable::FaultTable(std::span<const Fault> faults) {
+  for (const Fault& fault : faults) {
+    of(fault.rank).add(fault);
+    named_.insert(fault.rank);
+  }
+}
+
+std::vector<const FaultTable::ScheduledFault*> FaultTable::all() const {
+  std::vector<const ScheduledFault*> faults;
+  for (const int id : named_) {
+    for (const ScheduledFault& scheduled : members_.at(id).scheduled_) faults.push_back(&scheduled);
+  }
+  return faults;
+}
+
+std::vector<Slowdown> FaultTable::slowdowns(std::span<const int> ids) const {
+  std::vector<Slowdown> slowdowns;
+  for (const ScheduledFault* scheduled : all()) {
+    if (scheduled->slows(ids)) slowdowns.push_back(*scheduled->slowdown());
+  }
+  return slowdowns;
+}
+
+bool FaultTable::cuts(std::span<const int> ids, Time time) const {
+  return std::ranges::any_of(all(), [&](const ScheduledFault* scheduled) {
+    const Fault::Kind kind = scheduled->fault.kind;
+    return (kind == CutLink || kind == Partition) && scheduled->in_effect(time) &&
+           scheduled->slows(ids);
+  });
+}
+
+std::vector<int> FaultTable::blamed(std::span<const int> ids, std::span<const int> world,
+                                    Time time) const {
+  std::vector<int> blamed;
+  for (const ScheduledFault* scheduled : all()) {
+    if (!scheduled->slows(ids) || !scheduled->in_effect(time)) continue;
+    const Fault& fault = scheduled->fault;
+    if (fault.kind != Partition) {
+      blamed.push_back(fault.rank);
+      if (fault.peer) blamed.push_back(*fault.peer);
+      continue;
+    }
+    const auto is_apart = [&](int id) {
+      return scheduled->is_on_side(id) != scheduled->is_on_side(world.front());
+    };
+    const bool blames_apart = 2 * std::ranges::count_if(world, is_apart) <= std::ssize(world);
+    std::ranges::copy_if(ids, std::back_inserter(blamed),
+                         [&](int id) { return is_apart(id) == blames_apart; });
+  }
+  return blamed;
+}
+
+std::string FaultTable::timeout_note(int id, Time time) const {
+  for (const ScheduledFault* scheduled : all()) {
+    const Fault& fault = scheduled->fault;
+    if (!scheduled->in_effect(time) || (fault.rank != id && fault.kind != Partition)) continue;
+    return fmt::format("\nnote: the fault {} is in effect on rank {}{}",
+                       find_name(detail::kFaultKinds, fault.kind).value(), fault.rank,
+                       fault.peer ? fmt::format(", toward rank {}", *fault.peer) : "");
+  }
+  return "";
 }
 
 }  // namespace rankwise::sim

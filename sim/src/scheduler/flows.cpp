@@ -41,12 +41,14 @@ void World::set_ready(RequestTiming& timing, Time time) {
 }
 
 std::vector<Slowdown> World::slowdowns_of(const Flow& flow) const {
-  std::vector<Slowdown> slowdowns;
-  if (config_.faults.empty()) return slowdowns;
-  const std::vector<int> participants = participants_of(flow.match);
-  for (const int rank : participants)
-    rank_states_[rank].faults.add_slowdowns(participants, slowdowns);
-  return slowdowns;
+  if (config_.faults.empty()) return {};
+  return faults_.slowdowns(ids_of(flow.match));
+}
+
+std::vector<int> World::ids_of(const Match& match) const {
+  std::vector<int> ids = participants_of(match);
+  for (int& id : ids) id = ids_[id];
+  return ids;
 }
 
 Time World::phase_end_time(const Flow& flow) const {
@@ -98,8 +100,10 @@ void World::move_data_of(Flow& flow) {
   move_data(flow.match, seed_);
   owner_write_check_.match_ended(flow.match);
   peer_race_check_.match_ended(flow.match);
-  for (const PostedCall& member : flow.match)
-    rank_states_[member.rank()].faults.corrupt(*member.call, flow.match);
+  for (const PostedCall& member : flow.match) {
+    if (Faults* faults = rank_states_[member.rank()].faults)
+      faults->corrupt(*member.call, flow.match);
+  }
 }
 
 void World::complete_early(Flow& flow) {

@@ -110,20 +110,21 @@ void World::time_out() {
         detail::timeout_error(*rank_states_[rank].awaited, reports(ReportPurpose::Timeout));
     std::string note;
     for (const int blamed : error.ranks()) {
-      if (note.empty()) note = rank_states_[blamed].faults.timeout_note(now_);
+      if (note.empty()) note = faults_.timeout_note(ids_[blamed], now_);
     }
     throw TimeoutError(error.what() + note, error.ranks());
   }
   // No deadline is left, so every rank that has not finished is stalled for ever.
   detail::Reports stalled = reports(ReportPurpose::Timeout);
   std::erase_if(stalled, [](const auto& entry) { return entry.second.finished; });
+  if (generation_timeout_) now_ += *generation_timeout_;
   throw detail::unfinished_error(stalled);
 }
 
 bool World::is_waiting(int rank, ReportPurpose purpose) const {
   const RankState& state = rank_states_[rank];
   if (purpose == ReportPurpose::Timeout &&
-      (state.clock > now_ || state.faults.resume_time(now_) > now_))
+      (state.clock > now_ || state.faults->resume_time(now_) > now_))
     return false;
   if (state.park_reason != ParkReason::Idle || purpose == ReportPurpose::PeriodicCheck)
     return state.park_reason == ParkReason::Wait || state.park_reason == ParkReason::Hold;
@@ -164,10 +165,8 @@ detail::Reports World::reports(ReportPurpose purpose) const {
       add(posted);
   }
   for (const auto& [id, flow] : traffic_.flows()) {
-    std::vector<int> blamed;
-    const std::vector<int> participants = participants_of(flow.match);
-    for (const int rank : participants)
-      rank_states_[rank].faults.add_blamed_ranks(participants, now_, blamed);
+    std::vector<int> blamed = faults_.blamed(ids_of(flow.match), ids_, now_);
+    for (int& rank : blamed) rank = static_cast<int>(std::ranges::find(ids_, rank) - ids_.begin());
     for (const PostedCall& member : flow.match) {
       if (member.origin == Origin::Program) add(member).held_by = blamed;
     }

@@ -74,7 +74,7 @@ struct RankState {
   RunningKernels* kernels = nullptr;
   /// How many calls that follow a stream of that GPU have not ended.
   std::size_t gpu_calls = 0;
-  Faults faults;
+  Faults* faults = nullptr;  ///< Its entry in the world's table. It is null for an absent rank.
   Mirrors mirrors;
   OriginalRequests originals;
   Semaphore wakeup;  ///< The rank's thread sleeps on it while it is parked.

@@ -61,7 +61,7 @@ void SimulatedRank::await_kernels(std::function<bool()> done) {
 void SimulatedRank::advance_to(Time time) {
   if (time <= state_.clock || failure()) return;
   reset_polling();
-  if (time >= state_.faults.crash_time()) return sleep_until(state_.faults.crash_time());
+  if (time >= state_.faults->crash_time()) return sleep_until(state_.faults->crash_time());
   state_.clock = time;
   sleep_while_stalled();
 }
@@ -119,20 +119,20 @@ void SimulatedRank::elapse(Time duration) {
   reset_polling();
   const Time end =
       failure() ? state_.clock + duration : compute_end(state_.clock, jittered(duration));
-  if (failure() || end < state_.faults.crash_time()) {
+  if (failure() || end < state_.faults->crash_time()) {
     state_.clock = end;
     return;
   }
   // The rank crashes during this compute, or stalls for ever, so the caller must not go on.
-  sleep_until(state_.faults.crash_time());
+  sleep_until(state_.faults->crash_time());
   std::rethrow_exception(failure());
 }
 
 void SimulatedRank::apply_faults(const Request& request) {
   for (const Operation& call : request.operations()) {
-    if (!state_.faults.record_call(call, state_.clock)) continue;
+    if (!state_.faults->record_call(call, state_.clock)) continue;
     state_.cause = std::make_exception_ptr(
-        crash_error(rank_, fmt::format("its call {}, {}", state_.faults.calls(),
+        crash_error(rank_, fmt::format("its call {}, {}", state_.faults->calls(),
                                        detail::describe(detail::signature_of(call)))));
     return world_->park(rank_, ParkReason::Crash);
   }
@@ -150,13 +150,13 @@ void SimulatedRank::await(ParkReason reason, const Request* request, RequestTimi
   state_.awaited = request;
   state_.awaited_timing = timing;
   if (deadline != kNever) deadline += std::max(state_.held_until - state_.clock, Time::zero());
-  state_.deadline = state_.faults.resume_time(std::max(deadline, state_.clock));
+  state_.deadline = state_.faults->resume_time(std::max(deadline, state_.clock));
   world_->park(rank_, reason);
   sleep_while_stalled();
 }
 
 void SimulatedRank::sleep_while_stalled() {
-  if (const Time resume = state_.faults.resume_time(state_.clock); resume > state_.clock)
+  if (const Time resume = state_.faults->resume_time(state_.clock); resume > state_.clock)
     sleep_until(resume);
 }
 

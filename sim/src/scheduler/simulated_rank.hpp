@@ -35,7 +35,7 @@ class SimulatedRank final : public CommunicationPrimitive {
     return world_->training_checks();
   }
 
-  bool preempted() const { return state_.faults.preempted(state_.clock); }
+  bool preempted() const { return state_.faults->preempted(state_.clock); }
 
   // The rest serves the rank's virtual GPU.
 
@@ -68,11 +68,11 @@ class SimulatedRank final : public CommunicationPrimitive {
   /// Notes that the rank has queued a kernel, so that its next poll begins no polling loop.
   void note_kernel();
 
-  const Faults& faults() const { return state_.faults; }
+  const Faults& faults() const { return *state_.faults; }
   Work jittered(Work work) { return jitter_(work); }
   /// Returns when compute that begins at `start` ends, given the rank's faults and `slowdowns`.
   Time compute_end(Time start, Work work, std::vector<Slowdown> slowdowns = {}) const {
-    return state_.faults.compute_end(start, work, std::move(slowdowns));
+    return state_.faults->compute_end(start, work, std::move(slowdowns));
   }
 
  private:

@@ -4,6 +4,7 @@
 #include "scheduler/world.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 #include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/operation/simulator.hpp"
@@ -18,22 +19,38 @@ Cluster cluster_of(const Config::Sim& sim) {
   return cluster;
 }
 
+/// A config with `elastic` may have faults of newcomers, which a world of run() never has.
+WorldStart plain_start(const Config& config) {
+  std::vector<int> ids(config.world_size.value_or(1));
+  std::iota(ids.begin(), ids.end(), 0);
+  std::vector<Fault> faults = config.sim.faults;
+  std::erase_if(faults, [&](const Fault& fault) { return fault.rank >= std::ssize(ids); });
+  return {Time::zero(), std::move(ids), FaultTable(faults)};
+}
+
 }  // namespace
 
-World::World(const Config& config)
+World::World(const Config& config) : World(config, plain_start(config)) {}
+
+World::World(const Config& config, WorldStart start)
     : config_(config.sim),
       seed_(config.seed),
       jitter_(config.sim.jitter, config.seed, /*stream=*/-1),
       played_(config),
+      generation_timeout_(config.generation ? std::optional(config.timeout) : std::nullopt),
+      ids_(std::move(start.ids)),
+      faults_(std::move(start.faults)),
       running_(played_.count()),
+      now_(start.time),
       training_checks_(std::make_shared<detail::TrainingChecks>(config)),
       traffic_(cluster_of(config.sim), played_, detail::has_virtual_gpus(config)),
       ready_(played_.list()) {
-  for (const Fault& fault : config_.faults) rank_states_[fault.rank].faults.add(fault);
   for (const int rank : ready_) {
-    const Time time = rank_states_[rank].faults.crash_time();
+    rank_states_[rank].clock = now_;
+    rank_states_[rank].faults = &faults_.of(ids_[rank]);
+    const Time time = rank_states_[rank].faults->crash_time();
     if (time == kNever) continue;
-    const PeerError lost = crash_error(rank, detail::format_duration(time));
+    const detail::MembershipChange lost = crash_error(rank, detail::format_duration(time));
     events_.emplace(crash_key(rank), Failure{std::make_exception_ptr(lost), /*crash=*/true});
     ++pending_crashes_;
   }
@@ -104,7 +121,7 @@ std::vector<int> World::schedule() {
       }
     }
   } catch (...) {
-    fail(std::current_exception());
+    fail(generation_timeout_ ? end_generation(std::current_exception()) : std::current_exception());
   }
   scheduling_ = false;
   wakes_ += ready_.size();
@@ -151,8 +168,8 @@ void World::collect_events(int rank) {
       add_event(state.clock, rank, Failure{state.cause, state.park_reason == ParkReason::Crash});
       return;
     case ParkReason::Finish:
-      if (state.faults.crash_time() != kNever) --pending_crashes_;
-      if (state.faults.crash_time() > state.clock) events_.erase(crash_key(rank));
+      if (state.faults->crash_time() != kNever) --pending_crashes_;
+      if (state.faults->crash_time() > state.clock) events_.erase(crash_key(rank));
       return;
     case ParkReason::Kernels:
     case ParkReason::None:
@@ -173,7 +190,7 @@ void World::add_calls(int rank, const Submission& submission) {
 
 // The sequence number 0 puts the crash before everything else that the rank does at that time.
 World::EventKey World::crash_key(int rank) const {
-  return {rank_states_[rank].faults.crash_time(), rank, 0};
+  return {rank_states_[rank].faults->crash_time(), rank, 0};
 }
 
 void World::process_next_instant() {
@@ -201,8 +218,7 @@ void World::process_first_event() {
   } else if (auto* const* flow = std::get_if<Flow*>(&event)) {
     end_phase(**flow);
   } else if (const auto* failure = std::get_if<Failure>(&event)) {
-    const detail::CallbackScope scope("on_crash");
-    if (failure->crash && config_.on_crash) config_.on_crash(rank);
+    if (failure->crash) report_crash(rank, now_);
     std::rethrow_exception(failure->cause);
   } else if (std::holds_alternative<BeginHold>(event)) {
     begin_hold(rank);
@@ -224,6 +240,21 @@ void World::make_ready(int rank) {
   if (state.park_reason == ParkReason::Hold) state.held_until = std::max(state.held_until, now_);
   state.park_reason = ParkReason::None;
   ready_.push_back(rank);
+}
+
+void World::report_crash(int rank, Time time) {
+  const detail::CallbackScope scope("on_crash");
+  if (rank_states_[rank].faults->take_crash(time) && config_.on_crash) config_.on_crash(ids_[rank]);
+}
+
+std::exception_ptr World::end_generation(const std::exception_ptr& cause) {
+  try {
+    for (const int rank : played_.list())
+      report_crash(rank, std::max(now_, rank_states_[rank].clock));
+  } catch (...) {
+    return std::current_exception();
+  }
+  return detail::timeout_as_loss(cause);
 }
 
 void World::fail(std::exception_ptr cause) {

@@ -29,6 +29,13 @@
 
 namespace rankwise::sim {
 
+/// What a world takes over from the earlier generations of its job.
+struct WorldStart {
+  Time time;
+  std::vector<int> ids;  ///< The member that each rank is.
+  FaultTable faults;
+};
+
 /// A discrete-event simulation in which each played rank is a real thread.
 ///
 /// Ranks run in parallel, and each touches only its own RankState. A rank parks (blocks) when it
@@ -43,6 +50,11 @@ namespace rankwise::sim {
 class World {
  public:
   explicit World(const Config& config);
+  World(const Config& config, WorldStart start);
+
+  /// Use these two only once all ranks have finished.
+  Time now() const { return now_; }
+  FaultTable& faults() { return faults_; }
 
   const detail::PlayedRanks& played() const { return played_; }
   RankState& rank_state(int rank) { return rank_states_[rank]; }
@@ -115,6 +127,10 @@ class World {
   void process_next_instant();
   void process_first_event();
   void make_ready(int rank);
+  /// Calls on_crash, if the rank has crashed by `time` and that has not been reported.
+  void report_crash(int rank, Time time);
+  /// Returns the error with which a generation ends for `cause`, and reports all its crashes.
+  std::exception_ptr end_generation(const std::exception_ptr& cause);
   /// Ends the world: completes every unfinished call with `cause`, and wakes the ranks.
   void fail(std::exception_ptr cause);
 
@@ -123,6 +139,7 @@ class World {
   /// Passes a call to the matcher, and starts and checks the matches that it completes.
   void post(PostedCall posted);
   std::vector<Slowdown> slowdowns_of(const Flow& flow) const;
+  std::vector<int> ids_of(const Match& match) const;
   Time phase_end_time(const Flow& flow) const;
   void schedule_phase_end(Flow& flow);
   /// Moves the flow to its next phase. After the last, moves its data and completes its calls.
@@ -186,6 +203,10 @@ class World {
   std::uint64_t seed_;
   Jitter jitter_;
   detail::PlayedRanks played_;
+  std::optional<Time>
+      generation_timeout_;  // The config's timeout. It is empty outside run_elastic().
+  std::vector<int> ids_;
+  FaultTable faults_;
   PerRank<RankState> rank_states_{played_};
   // Held to park, to schedule, and by the watchdog. An atomic count would be enough for the ranks.
   // But if the library is built without ThreadSanitizer, a program that is built with it would not
@@ -195,7 +216,7 @@ class World {
   bool scheduling_ = false;
   std::exception_ptr failure_;
 
-  Time now_{};
+  Time now_;
   std::map<EventKey, Event> events_;
   std::uint64_t events_added_ = 0;
   // How many of the events are timed crashes. If no other event is left, the clock does not advance

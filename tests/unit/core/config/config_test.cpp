@@ -21,7 +21,8 @@ TEST_CASE("every key is read, and survives printing") {
             "jitter": 0.1, "stuck_after": 2, "strict": true, "ignore": ["drift:a.*", "compare"],
             "faults": [{"kind": "flip_bit", "rank": 9, "at_call": 5, "bit": 30},
                        {"kind": "slow_link", "rank": 0, "peer": 1, "at_time": "1ms",
-                        "duration": 3, "factor": 2.5}]},
+                        "duration": 3, "factor": 2.5},
+                       {"kind": "partition", "rank": 1, "side": [4, 2], "at_message": 7}]},
     "tcp": {"address": "[::1]:29500", "interface": "ib0", "shared_memory": false}, 
     "trace": "run.json", "trace_limit": "1MiB",
     "nccl": {"exact": true, "check": false, "copy_allgather": true, "copy_transfers": true,
@@ -51,12 +52,14 @@ TEST_CASE("every key is read, and survives printing") {
     CHECK(config.sim.strict);
     CHECK(config.sim.ignore == std::vector<std::string>{"drift:a.*", "compare"});
     CHECK(config.sim.faults ==
-          std::vector<Fault>{{.kind = Fault::Kind::FlipBit, .rank = 9, .at_call = 5, .bit = 30},
-                             {.kind = Fault::Kind::SlowLink,
-                              .at_time = 1ms,
-                              .duration = 3s,
-                              .peer = 1,
-                              .factor = 2.5}});
+          std::vector<Fault>{
+              {.kind = Fault::Kind::FlipBit, .rank = 9, .at_call = 5, .bit = 30},
+              {.kind = Fault::Kind::SlowLink,
+               .at_time = 1ms,
+               .duration = 3s,
+               .peer = 1,
+               .factor = 2.5},
+              {.kind = Fault::Kind::Partition, .rank = 1, .side = {4, 2}, .at_message = 7}});
     CHECK(detail::parse_address(config.tcp.address, "").host == "::1");
   }
   CHECK(Config::parse(R"({"timeout": 0.25})").timeout == 250ms);
@@ -180,6 +183,13 @@ TEST_CASE("a fault that makes no sense is refused") {
       {R"({"kind": "stall", "rank": 0, "factor": 2})", R"("factor", which a stall does not)"},
       {R"({"kind": "slow_rank", "rank": 0})", R"(needs a "factor")"},
       {R"({"kind": "slow_rank", "rank": 0, "factor": 0.5})", "from 1 to"},
+      {R"({"kind": "crash", "rank": 0, "at_time": 1, "at_message": 1})", "keep one"},
+      {R"({"kind": "preempt", "rank": 0, "duration": 1})", "which a preempt does not"},
+      {R"({"kind": "restart", "rank": 4})", "from 0 to 3"},
+      {R"({"kind": "stall", "rank": 0, "side": [1]})", R"("side", which a stall does not)"},
+      {R"({"kind": "partition", "rank": 0, "side": [1, 4]})", R"(side[1]" is 4)"},
+      {R"({"kind": "partition", "rank": 0, "side": [0]})", "another rank"},
+      {R"({"kind": "partition", "rank": 0, "side": [1, 1]})", "lists rank 1 twice"},
       {R"({"kind": "cut_link", "rank": 1, "peer": 1})", "another rank"}};
   for (const auto& entry : cases) {
     const std::string faults = R"([{"kind": "stall", "rank": 0}, )" + entry.first + "]";

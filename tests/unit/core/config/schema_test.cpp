@@ -25,6 +25,8 @@ std::string parse_error_for(const KeyPath& place, const Schema& value) {
   if (path.starts_with("/sim/faults/0/")) {
     config["sim"]["faults"][0] = {{"kind", "slow_link"}, {"rank", 2}, {"factor", 2}};
     if (path.ends_with("bit")) config["sim"]["faults"][0] = {{"kind", "flip_bit"}, {"rank", 2}};
+    if (path.find("/side") != std::string::npos)
+      config["sim"]["faults"][0] = {{"kind", "partition"}, {"rank", 2}};
   }
   if (path.starts_with("/sim/cluster/rack/")) config["sim"]["cluster"]["rack"]["nodes"] = 1;
   if (path == "/trace_limit") config["trace"] = "run.json";
@@ -98,7 +100,8 @@ int check_node(const Schema& root, Schema node, const KeyPath& place) {
   for (const Schema& example : node.value("examples", Schema::array()))
     CHECK(parse_error_for(place, example) == "");
   if (node.contains("default"))
-    CHECK(Schema::parse(Config().to_json()).at(place) == node["default"]);
+    CHECK(Schema::parse(Config{.elastic = Config::Elastic()}.to_json()).at(place) ==
+          node["default"]);
 
   int keys = node.contains("items") ? check_node(root, node["items"], place / 0) : 0;
   for (const Schema& other : node.value("anyOf", Schema::array()))
