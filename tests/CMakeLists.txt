@@ -138,6 +138,7 @@ rankwise_test_program(unit_tests
   unit/backends/tcp/control/survey_test.cpp
   unit/backends/tcp/data/link_test.cpp unit/backends/tcp/data/transport_test.cpp
   unit/backends/tcp/dial/first_use_test.cpp unit/backends/tcp/dial/process_dialer_test.cpp
+  unit/backends/tcp/membership/elastic_tcp_test.cpp
   unit/backends/tcp/socket/failure_test.cpp unit/backends/tcp/socket/shared_segment_test.cpp
   unit/cli/calibrate/calibrate_test.cpp
   unit/cli/calibrate/gpu/calibrate_gpu_test.cpp
@@ -152,6 +153,7 @@ rankwise_test_program(unit_tests
   unit/core/diagnosis/diagnosis_test.cpp unit/core/diagnosis/flight_recorder_test.cpp
   unit/core/helpers/growth_test.cpp unit/core/helpers/in_flight_test.cpp
     unit/core/helpers/virtual_gpu_helpers_test.cpp
+  unit/core/membership/membership_test.cpp
   unit/core/symmetric/symmetric_test.cpp unit/core/symmetric/virtual_symmetric_test.cpp
   unit/core/trace/gpu_trace_test.cpp
   unit/core/trace/trace_file_test.cpp unit/core/trace/trace_test.cpp

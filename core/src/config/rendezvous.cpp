@@ -100,6 +100,7 @@ RendezvousInfo find_rendezvous(const Config& config, const Environment& environm
   rendezvous.job = config.tcp.job.empty()
                        ? launcher_job + environment("RANKWISE_JOB_ID").value_or("")
                        : config.tcp.job;
+  rendezvous.job_is_unique = !rendezvous.job.empty();
   // Two batch scripts that start their ranks by hand may be given the same host.
   if (rendezvous.job.empty() && (rendezvous.one_host || is_loopback(rendezvous.host)))
     rendezvous.job = batch_job_id(environment);

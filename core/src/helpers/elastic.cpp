@@ -51,7 +51,7 @@ void commit(const ProcessGroup& world, const std::function<void()>& update, Call
   if (member->updating) call.refuse("it was called within the update of another commit");
 
   detail::Rank& rank = detail::Rank::of(world);
-  Stream::current(world.device()).synchronize(call.site);
+  Stream::current(rank.placement().gpu.value_or(world.device())).synchronize(call.site);
   detail::wait_for_queued_calls(world);
   const std::int64_t number = member->enter_commit();
   try {

@@ -224,7 +224,8 @@ class Membership::State {
     const bool is_hello = message.kind == MessageKind::Hello;
     if (is_hello && !check_settings(message, now)) return;
     const bool from_member = recognize(message.from);
-    if (is_hello && !from_member) newcomers_[message.from.address] = now;
+    if (is_hello && !from_member && message.from.id == kNewcomer)
+      newcomers_[message.from.address] = now;
     if (message.number < view_.number) return send(message.from, make_decided(view_));
     if (!from_member) {
       if (is_hello) send(message.from, make(MessageKind::Ping));

@@ -70,16 +70,24 @@ MemberNetwork::MemberNetwork(asio::io_context& io, const Config& job,
 }
 
 void MemberNetwork::send(const std::string& address, const detail::MembershipMessage& message) {
-  auto connection = outgoing_.find(address);
-  if (connection == outgoing_.end())
-    connection = outgoing_.try_emplace(address, io_, target_of(address)).first;
-  connection->second.send(encode_membership(message));
+  const Json json = encode_membership(message);
+  if (address != detail::kRendezvous) {
+    auto connection = to_members_.find(address);
+    if (connection == to_members_.end())
+      connection = to_members_.try_emplace(address, io_, target_of_member(address)).first;
+    return connection->second.send(json);
+  }
+  to_rendezvous_.send(json);
+  if (!to_spare_ports_ && Clock::now() - last_message_ > timeout_ / 2) {
+    const std::string name = fmt::format("{} {}", rendezvous_.job, rendezvous_.ports.front());
+    to_spare_ports_.emplace(io_, target_of_rendezvous(detail::ports_for_job(name)));
+  }
+  if (to_spare_ports_) to_spare_ports_->send(json);
 }
 
 bool MemberNetwork::is_dialling() const {
-  return std::ranges::any_of(outgoing_, [](const auto& entry) {
-    return entry.first != detail::kRendezvous && entry.second.is_dialling();
-  });
+  return std::ranges::any_of(to_members_,
+                             [](const auto& entry) { return entry.second.is_dialling(); });
 }
 
 std::unique_ptr<MemberNetwork::Listener> MemberNetwork::listen(const Endpoint& endpoint,
@@ -112,6 +120,7 @@ void MemberNetwork::deliver(const Json& message) {
     return;
   }
   rendezvous_failure_.clear();
+  last_message_ = Clock::now();
   handlers_.receive(decoded);
 }
 
@@ -125,9 +134,11 @@ bool MemberNetwork::hold_port(std::uint16_t port) {
   }
 }
 
-// A job under run() may have the same id and port, and the two must not mix.
+// A job under run() may have the same id and port. Two jobs without an id may have only their
+// rendezvous's ports to tell them apart, and their spare ports can coincide.
 Credentials MemberNetwork::credentials(const std::string& token) const {
-  return {rendezvous_.secret, fmt::format("{} elastic {}", rendezvous_.job, token)};
+  return {rendezvous_.secret,
+          fmt::format("{} elastic {} {}", rendezvous_.job, rendezvous_.ports.front(), token)};
 }
 
 std::vector<Endpoint> MemberNetwork::endpoints(const std::string& host,
@@ -141,11 +152,7 @@ std::vector<Endpoint> MemberNetwork::endpoints(const std::string& host,
   return all;
 }
 
-Outgoing::Target MemberNetwork::target_of(const std::string& address) {
-  if (address == detail::kRendezvous) {
-    return {[this] { return endpoints(host_, rendezvous_.ports); }, credentials(""), timeout_,
-            std::bind_front(&MemberNetwork::on_rendezvous_failure, this)};
-  }
+Outgoing::Target MemberNetwork::target_of_member(const std::string& address) {
   const MemberAddress peer = MemberAddress::parse(address);
   return {[this, peer] { return endpoints(peer.host, {peer.port}); }, credentials(peer.token),
           timeout_,
@@ -157,13 +164,16 @@ Outgoing::Target MemberNetwork::target_of(const std::string& address) {
 
 // All processes try the ports in one order, so they reach the same holder even if several of them
 // take a port at once.
-bool MemberNetwork::on_rendezvous_failure(const Outgoing::DialFailure& failure) {
-  // A guessed port may well belong to another job, which has another version.
-  if (failure.incompatible && rendezvous_.ports.size() == 1)
-    throw ConfigError(fmt::format("cannot join the job at {}", failure.reasons));
-  rendezvous_failure_ = failure.reasons;
-  return handlers_.may_hold_rendezvous() &&
-         std::ranges::any_of(rendezvous_.ports, std::bind_front(&MemberNetwork::hold_port, this));
+Outgoing::Target MemberNetwork::target_of_rendezvous(const std::vector<std::uint16_t>& ports) {
+  const auto on_failure = [this, ports](const Outgoing::DialFailure& failure) {
+    // A guessed port may well belong to another job, which has another version.
+    if (failure.incompatible && ports.size() == 1)
+      throw ConfigError(fmt::format("cannot join the job at {}", failure.reasons));
+    if (ports == rendezvous_.ports) rendezvous_failure_ = failure.reasons;
+    return handlers_.may_hold_rendezvous() &&
+           std::ranges::any_of(ports, std::bind_front(&MemberNetwork::hold_port, this));
+  };
+  return {[this, ports] { return endpoints(host_, ports); }, credentials(""), timeout_, on_failure};
 }
 
 }  // namespace rankwise::tcp

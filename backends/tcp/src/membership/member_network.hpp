@@ -19,7 +19,8 @@ namespace rankwise::tcp {
 
 /// Each process listens on a port of its own for life. One process on each host also holds the
 /// rendezvous's port, through which founders and newcomers find the job. When that process is lost,
-/// another takes the port.
+/// another takes the port. A frozen one keeps it, so a founder that hears nothing for half of the
+/// timeout also tries spare ports, which are derived from the job's id.
 class MemberNetwork {
  public:
   struct Handlers {
@@ -60,8 +61,8 @@ class MemberNetwork {
   Credentials credentials(const std::string& token) const;
   std::vector<Endpoint> endpoints(const std::string& host,
                                   const std::vector<std::uint16_t>& ports) const;
-  Outgoing::Target target_of(const std::string& address);
-  bool on_rendezvous_failure(const Outgoing::DialFailure& failure);
+  Outgoing::Target target_of_member(const std::string& address);
+  Outgoing::Target target_of_rendezvous(const std::vector<std::uint16_t>& ports);
 
   asio::io_context& io_;
   detail::RendezvousInfo rendezvous_;
@@ -77,7 +78,10 @@ class MemberNetwork {
   std::unique_ptr<Listener> own_listener_;
   std::unique_ptr<Listener> rendezvous_listener_;
   std::list<std::shared_ptr<MessageSocket>> incoming_;
-  std::map<std::string, Outgoing> outgoing_;
+  std::map<std::string, Outgoing> to_members_;
+  Outgoing to_rendezvous_{io_, target_of_rendezvous(rendezvous_.ports)};
+  std::optional<Outgoing> to_spare_ports_;
+  Clock::time_point last_message_ = Clock::now();
   std::string rendezvous_failure_;
 };
 

@@ -37,6 +37,7 @@ class TcpMember final : public detail::MembershipClient {
             ConnectRank connect_rank)
       : job_(job),
         job_id_(rendezvous.job),
+        has_own_id_(rendezvous.job_is_unique),
         local_rank_(detail::place(job, job.rank.value()).local_rank),
         founder_(founder),
         connect_rank_(std::move(connect_rank)),
@@ -112,6 +113,21 @@ class TcpMember final : public detail::MembershipClient {
     throw detail::MembershipChange("a rank was lost before the world had started");
   }
 
+  /// A founder that finds the job running becomes a newcomer. Without an id that is the job's
+  /// alone, it may have found another job, so it throws instead.
+  void require_own_job(const detail::MembershipMessage& message) const {
+    if (!founder_ || has_own_id_ || view_.number >= 0 || membership_.decision() ||
+        message.kind != detail::MembershipMessage::Kind::Decided || !message.view ||
+        std::ranges::count(message.view->members, network_.own_address().text(),
+                           &detail::Peer::address) > 0) {
+      return;
+    }
+    throw ConfigError(fmt::format(
+        "an elastic job runs without this process at the same rendezvous; set {}=1 to join it, or "
+        "give each job a MASTER_PORT of its own",
+        detail::kJoinVariable));
+  }
+
   /// Runs `work` on the protocol, and wakes the program if that has led to a decision.
   void update(const std::function<void()>& work) {
     const std::scoped_lock lock(mutex_);
@@ -121,7 +137,10 @@ class TcpMember final : public detail::MembershipClient {
 
   MemberNetwork::Handlers network_handlers() {
     return {[this](const detail::MembershipMessage& message) {
-              update([&] { membership_.receive(message, protocol_time()); });
+              update([&] {
+                require_own_job(message);
+                membership_.receive(message, protocol_time());
+              });
             },
             [this](const std::string& address) {
               update([&] { membership_.refused(address, protocol_time()); });
@@ -166,6 +185,7 @@ class TcpMember final : public detail::MembershipClient {
 
   Config job_;
   std::string job_id_;
+  bool has_own_id_;
   int local_rank_;
   bool founder_;
   ConnectRank connect_rank_;

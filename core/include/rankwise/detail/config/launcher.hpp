@@ -75,6 +75,8 @@ struct RendezvousInfo {
   std::string job;
   /// The value of RANKWISE_SECRET. If it is empty, the TCP backend uses the user's secret file.
   std::string secret;
+  /// False if `job` is empty, or is that of a batch script, which may start several jobs.
+  bool job_is_unique = false;
 };
 
 /// Works out how to reach rank 0. `config` must come from resolve() and have a rank. Throws a
