@@ -114,6 +114,7 @@ std::vector<std::string> train_rank(const ProcessGroup& world,
 
   for (Progress progress(steps, sampler.steps_per_epoch(), elastic.step());
        elastic.step() < steps;) {
+    if (checkpoints) checkpoints->save_if_preempted(elastic.step(), state);
     admit_newcomers(world);
     const Tensor loss = Tensor::zeros({1}, DType::Float64, device).named("loss");
     const std::int64_t samples = replicas.compute_gradients([&](int micro_batch) {

@@ -49,6 +49,7 @@ gpt::Result train_rank(const ProcessGroup& world, const std::optional<Generation
   if (elastic.origin() != Origin::Checkpoint) save_if_due();
 
   while (elastic.step() < options.steps) {
+    if (checkpoints) checkpoints->save_if_preempted(elastic.step(), state);
     admit_newcomers(world);
     if (worker) worker->compute_gradients();
     elastic.commit([&] {

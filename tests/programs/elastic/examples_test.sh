@@ -1,0 +1,74 @@
+#!/usr/bin/env bash
+# The training examples lose two of four processes, or are preempted and resumed. They must end with
+# the weights of an undisturbed run. After each line that a case waits for, much training is left.
+# shellcheck disable=SC2317  # side_by_side calls the cases.
+bin=$1
+# shellcheck source=tests/programs/elastic/jobs.sh
+source "$(dirname "$0")/jobs.sh"
+needs_data
+
+echo '{"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 6, "vocab_size": 131}' >model.json
+seq 1000 1400 >text
+echo '{"backend": "tcp", "elastic": {"min_size": 2}}' >elastic.json
+# shellcheck disable=SC2016  # The ranks' shells expand these.
+with_id=(sh -c 'echo "process $RANK has the id $$"; exec "$@"' -)
+
+# choose EXAMPLE: sets $example to its command, and $under_way to a line that it prints in training.
+choose() {
+  if [[ $1 == fashion ]]; then
+    example=("$bin/train_fashion" --data "$data" --steps 600) under_way='epoch=1 '
+  else
+    example=("$bin/train_gpt" --model ../model.json --data ../text --batch 8 --steps 600 --log-every 20)
+    under_way='step=20/'
+  fi
+}
+
+# Each case leaves its weights in a file, which are compared at the end.
+keep_weights() {
+  says weights=
+  grep -oE 'weights=[0-9a-f]{64}' <<<"$output" >weights
+}
+
+undisturbed() {
+  choose "$1"
+  exits 0 "${example[@]}"
+  keep_weights
+}
+
+# loses EXAMPLE FIRST SECOND SURVIVORS
+loses() {
+  choose "$1"
+  starts "$bin/rankwise" run -n 4 --elastic --config ../elastic.json "${with_id[@]}" "${example[@]}"
+  awaits "$under_way"
+  signals KILL "$2"
+  awaits 'generation=[0-9]+ members=.,.,. step=[1-9]'
+  signals KILL "$3"
+  awaits "members=$4 step=[1-9]"
+  ends 0
+  says 'so the run' 0 # It has not gone back.
+  keep_weights
+}
+
+# preempted EXAMPLE OPTIONS...: the options are the launcher's.
+preempted() {
+  choose "$1"
+  starts "$bin/rankwise" run -n 2 "${@:2}" "${with_id[@]}" "${example[@]}" --checkpoint run
+  awaits "$under_way"
+  signals TERM 1
+  ends 75
+  says weights= 0
+  awaits 'step ([0-9]+) is saved in run/'
+  local step=${BASH_REMATCH[1]}
+  exits 0 "${example[@]}" --checkpoint run
+  says "resumed_step=$step"
+  keep_weights
+}
+preempted_elastic() { preempted "$1" --elastic --config ../elastic.json; }
+
+side_by_side 'undisturbed fashion' 'loses fashion 0 2 1,3' 'loses fashion 3 1 0,2' 'preempted fashion' \
+  'undisturbed gpt' 'loses gpt 1 0 2,3' 'preempted_elastic gpt'
+for name in fashion gpt; do
+  output=$(grep '' ./*"$name"*/weights)
+  says "$(<"undisturbed $name/weights")" "$(wc -l <<<"$output")"
+done
+echo "all passed"
