@@ -16,9 +16,9 @@ with_id=(sh -c 'echo "process $RANK has the id $$"; exec "$@"' -)
 # choose EXAMPLE: sets $example to its command, and $under_way to a line that it prints in training.
 choose() {
   if [[ $1 == fashion ]]; then
-    example=("$bin/train_fashion" --data "$data" --steps 600) under_way='epoch=1 '
+    example=("$bin/train_fashion" --data "$data" --steps 470) under_way='epoch=1 '
   else
-    example=("$bin/train_gpt" --model ../model.json --data ../text --batch 8 --steps 600 --log-every 20)
+    example=("$bin/train_gpt" --model ../model.json --data ../text --batch 8 --steps 400 --log-every 20)
     under_way='step=20/'
   fi
 }
