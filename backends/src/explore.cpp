@@ -19,6 +19,7 @@
 #include "rankwise/detail/diagnosis/call_errors.hpp"
 #include "rankwise/detail/elastic_sim.hpp"
 #include "rankwise/detail/membership/generation.hpp"
+#include "rankwise/preemption.hpp"
 #include "simulated_job.hpp"
 
 namespace rankwise {
@@ -97,6 +98,8 @@ struct RankException {
     }
   } catch (const std::exception& error) {
     text = error.what();
+  } catch (const Preempted& preempted) {
+    text = fmt::format("Preempted, which the test must catch: {}", preempted.what());
   } catch (...) {  // NOLINT(bugprone-empty-catch): the text above says so.
   }
   const int size = config.world_size.value();

@@ -14,6 +14,8 @@
 //   throw=P            It throws in step 5.
 //   mismatch=P         It passes another shape in step 5.
 //   linger=P           When the job has ended, it waits for the file "leave".
+//
+// With the one argument "two-worlds", it only runs two simulated worlds, and preempts them.
 
 #include <unistd.h>
 
@@ -21,6 +23,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <latch>
 #include <map>
 #include <rankwise/rankwise.hpp>
 #include <rankwise/train/optimizers.hpp>
@@ -167,11 +170,39 @@ class Trainer {
   Tensor weights_;
 };
 
+/// The first world saves and ends while the second is still slow to save. Preempted leaves a
+/// noexcept function here, which a compiler may treat differently from one that nothing catches.
+void preempt_two_worlds() noexcept {  // NOLINT(bugprone-exception-escape)
+  static std::latch watching(1);
+  static std::latch first_saved(1);
+  const Config config{.backend = "sim"};
+  try {
+    // It is never destroyed, so only the exit can wait for it.
+    [[maybe_unused]] static const auto* const kSecond =
+        new Launched(launch(config, [&](ProcessGroup& world) {
+          save_if_preempted(world, [] {});
+          watching.count_down();
+          first_saved.wait();
+          save_if_preempted(world, [] {
+            std::this_thread::sleep_for(100ms);
+            std::puts("the second world has saved");
+          });
+        }));
+    watching.wait();
+    std::raise(SIGTERM);
+    run(config,
+        [&](ProcessGroup& world) { save_if_preempted(world, [&] { first_saved.count_down(); }); });
+  } catch (const std::exception& error) {
+    std::printf("error: %s\n", error.what());
+  }
+}
+
 }  // namespace
 
 // Nothing catches Preempted here, as in most programs.
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  if (argc == 2 && std::string(argv[1]) == "two-worlds") preempt_two_worlds();
   try {
     Trainer(argc, argv).start();
     return 0;

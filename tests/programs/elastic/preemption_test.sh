@@ -51,6 +51,11 @@ killed_while_saving() {
   says 'PeerError: rank 2 was lost' 2
 }
 
+two_worlds() {
+  exits 75 "$program" two-worlds
+  says 'the second world has saved'
+}
+
 # A signal to a replacement ends the whole job.
 elastic() {
   starts "${run[@]}" --elastic "$program" save=1
@@ -73,5 +78,5 @@ elastic_with_a_loss_while_saving() {
 }
 
 side_by_side 'one_rank TERM plain=1 save=3' 'one_rank USR2 plain=2 save=1' 'launcher TERM' 'launcher USR1' \
-  before_the_first_step without_the_line killed_while_saving elastic elastic_with_a_loss_while_saving
+  before_the_first_step without_the_line killed_while_saving two_worlds elastic elastic_with_a_loss_while_saving
 echo "all passed"

@@ -91,6 +91,55 @@ TEST_CASE("a signal makes all ranks save one step, and the same process resumes 
   }
 }
 
+TEST_CASE("the fault preempt does what a signal does, at any call") {
+  int preemptions = 0;
+  for (int call = 1; call < 100; call += 9) {
+    CAPTURE(call);
+    const Scratch scratch;
+    const auto train = [&](ProcessGroup& world) { return sum_steps(world, scratch / "run"); };
+    Config config = world_of("sim", 3);
+    config.sim.faults = {{.kind = Fault::Kind::Preempt, .rank = 2, .at_call = call}};
+    try {
+      simulate(config, train);
+    } catch (const Preempted& preempted) {
+      ++preemptions;
+      CHECK(std::string(preempted.what()) == "rank 2 was preempted by a simulated fault");
+      CHECK(simulate(2, train) == std::vector<std::int64_t>{55, 55});
+    }
+  }
+  CHECK(preemptions >= 8);
+}
+
+TEST_CASE("a preempted elastic job saves and ends, whenever another member is lost") {
+  bool crashed = true;
+  for (int call = 1; crashed; ++call) {
+    CAPTURE(call);
+    const Scratch scratch;
+    Config config = world_of("sim", 3);
+    config.sim.faults = {{.kind = Fault::Kind::Preempt, .rank = 2},
+                         {.kind = Fault::Kind::Crash, .rank = call % 2, .at_call = call}};
+    std::atomic<int> last_size = 0;
+    const auto program = [&](ProcessGroup& world, const Generation&) {
+      last_size = world.size();
+      std::int64_t number = 7;
+      train::Checkpoints(world, scratch / "run")
+          .save_if_preempted(4, train::State().add("number", number));
+    };
+    CHECK_THROWS_AS(run_elastic(config, program), Preempted);
+    CHECK(saved_steps(scratch / "run").back() == "step-4");
+    crashed = last_size == 2;
+    CHECK((crashed || call > 10));
+  }
+}
+
+TEST_CASE("save_if_preempted does not wait for the GPU") {
+  simulate(world_of("sim-virtual", 2), [](ProcessGroup& world) {
+    Stream::current(world.device()).launch({.time = std::chrono::seconds(1)}, {});
+    save_if_preempted(world, [] {});
+    CHECK(world.now() < std::chrono::milliseconds(1));
+  });
+}
+
 TEST_CASE("preemption keeps the program's own handlers") {
   const DefaultSignals defaults;
   own_handler_calls = 0;
