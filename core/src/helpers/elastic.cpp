@@ -53,6 +53,8 @@ void commit(const ProcessGroup& world, const std::function<void()>& update, Call
   detail::Rank& rank = detail::Rank::of(world);
   Stream::current(rank.placement().gpu.value_or(world.device())).synchronize(call.site);
   detail::wait_for_queued_calls(world);
+  // A program that has caught the world's error may have no valid inputs.
+  rank.require_running();
   const std::int64_t number = member->enter_commit();
   try {
     std::ignore = max_across(call.group, number, call.name, call.site);

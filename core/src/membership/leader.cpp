@@ -145,6 +145,8 @@ Leader::Step Leader::choose_members(const Context& context) {
     // could time out for ever. So the member that is blamed most is dropped, or the last of those.
     const auto by_count = [](const auto& entry) { return std::pair(entry.second, entry.first); };
     ids.erase(std::ranges::max_element(blames, {}, by_count)->first);
+    // Of two members, only rank 0 can go on alone, whichever is to blame.
+    if (view.members.size() == 2) ids = {view.members.front().id};
     if (!is_quorum(view, ids)) return job_fails(no_quorum_text(view, ids));
   }
   if (std::ssize(ids) < context.sizes.min_size) {

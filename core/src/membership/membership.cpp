@@ -390,11 +390,14 @@ class Membership::State {
     }
   }
 
+  // Each rank also pings the next, which so learns of the generation if its leader has frozen.
   void ping_while_world_starts() const {
     if (!world_is_starting_) return;
-    const Peer& first = view_.members.front();
-    first == self_ ? send_to_members(make(MessageKind::Ping))
-                   : send(first, make(MessageKind::Ping));
+    const Message ping = make(MessageKind::Ping);
+    const auto own = std::ranges::find(view_.members, self_);
+    if (own == view_.members.begin()) return send_to_members(ping);
+    send(view_.members.front(), ping);
+    if (std::next(own) != view_.members.end()) send(*std::next(own), ping);
   }
 
   void announce_end(const Decision& decision) {
@@ -413,7 +416,11 @@ class Membership::State {
     if (!takes_part()) return limits_.timeout + limits_.silence;
     const Report::Kind kind = report_.value().kind;
     const bool knows_end = kind == Report::Kind::Finished || kind == Report::Kind::Failed;
-    return knows_end ? limits_.silence : limits_.timeout + 2 * limits_.silence;
+    if (knows_end) return limits_.silence;
+    // Up to half of the members may each lead a round in silence, before one of the quorum does.
+    const Time silent_rounds =
+        view_.number < 0 ? Time::zero() : std::ssize(view_.members) * limits_.patience;
+    return limits_.timeout + 2 * limits_.silence + silent_rounds;
   }
 
   // It tells no other process, because the others may still find a quorum without this one.
