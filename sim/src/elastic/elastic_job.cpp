@@ -166,6 +166,7 @@ class ElasticJob {
   // A world that ends well does so for all ranks at once, when the last has finished.
   void end_world() {
     const std::shared_ptr<World> world = std::move(world_);
+    failures_.push_back(world->failure());
     Time end = world->now();
     for (int rank = 0; !world->failure() && rank < std::ssize(members_); ++rank)
       end = std::max(end, world->rank_state(rank).clock);
@@ -207,6 +208,9 @@ class ElasticJob {
   std::shared_ptr<World> world_;
   std::vector<detail::Peer> members_;  // Of that world, by rank.
   std::exception_ptr error_;
+  // ThreadSanitizer cannot see the reference count of an exception, so one that several threads
+  // have read lives until all have ended.
+  std::vector<std::exception_ptr> failures_;
 };
 
 class SimulatedMember final : public detail::MembershipClient {

@@ -1,5 +1,7 @@
 // Tests run_elastic() on the simulator, under each kind of fault and each trigger.
 
+#include <atomic>
+
 #include "counting_job.hpp"
 
 namespace rankwise::test {
@@ -97,6 +99,49 @@ TEST_CASE("a partition leaves only the side with a quorum, however long the time
   CHECK_FAILS(PeerError, "members",
               worlds_under(elastic_world(3, {{.kind = Partition, .rank = 0, .at_call = 2},
                                              {.kind = Partition, .rank = 1, .at_call = 2}})));
+}
+
+TEST_CASE("the quorum outwaits the silent leaders of the other side, however short the timeout") {
+  Config config = elastic_world(9, {{.kind = Partition, .at_call = 2, .side = {1, 2, 3}}});
+  config.timeout = 1s;
+  CHECK(worlds_under(config).back() == std::vector{4, 5, 6, 7, 8});
+}
+
+TEST_CASE("of two living members, rank 0 goes on even if it is the one to blame") {
+  CHECK(worlds_under(elastic_world(2, {{.kind = Stall, .at_call = 2, .duration = 2500ms}})) ==
+        MemberLists{{0, 1}, {0}});
+}
+
+TEST_CASE("a leader that freezes as it announces the first generation costs no other member") {
+  // The announcements are among these messages.
+  for (int message = 8; message <= 14; ++message) {
+    CAPTURE(message);
+    CountingJob job(elastic_world(4, {{.kind = Stall, .duration = 2600ms, .at_message = message}}),
+                    1);
+    job.run();
+    CHECK(job.last_visit().members.size() >= 3);
+    CHECK(job.last_visit().members.back() == 3);
+  }
+}
+
+TEST_CASE("a commit after a caught PeerError does not count") {
+  std::atomic<int> updates = 0;
+  run_elastic(elastic_world(3, {{.at_call = 1}}), [&](ProcessGroup& world, const Generation& now) {
+    if (now.number > 0) return;
+    CHECK_THROWS_AS(world.barrier(), PeerError);
+    commit(world, [&] { ++updates; });
+  });
+  CHECK(updates == 0);
+}
+
+TEST_CASE("a preemption of a survivor ends the job") {
+  const auto steps = [](ProcessGroup& world, const Generation&) {
+    for (int step = 0; step < 5; ++step) save_if_preempted(world, [] {});
+  };
+  CHECK_THROWS_AS(
+      run_elastic(elastic_world(3, {{.at_call = 2}, {.kind = Preempt, .rank = 2, .at_call = 4}}),
+                  steps),
+      Preempted);
 }
 
 TEST_CASE("a partition outlasts its own rank") {

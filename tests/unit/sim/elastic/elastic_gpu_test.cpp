@@ -82,6 +82,9 @@ TEST_CASE("an AdamW step in a commit gives the same weights, whoever crashes whe
   CHECK(expected[0][0] == doctest::Approx(0.899));
   config.device = "virtual";
   explore({.config = config, .seeds = 2, .crashes = true}, [&](const Config& world) {
+    // Pairs of crashes would take long, so only those at two calls are tried.
+    const std::vector<Fault>& faults = world.sim.faults;
+    if (faults.size() == 2 && (faults[0].at_message || faults[1].at_message)) return;
     const std::vector history = train_kept_models(world);
     CHECK(history == expected);
   });

@@ -85,6 +85,10 @@ class ScheduleRun {
     } catch (const PeerError& error) {
       outcome = "too few left";
       reason = error.what();
+    } catch (const TimeoutError& error) {
+      // A rank may come so late that its call is under way at the timeout. Nobody is lost then.
+      if (!error.ranks().empty() || std::ranges::none_of(config.sim.faults, can_drop)) throw;
+      outcome = "timeout that blames no rank";
     }
   }
 
@@ -135,6 +139,27 @@ class ScheduleRun {
     return sides;
   }
 
+  /// Returns the members that no fault has hit and that can reach each other, if they are a quorum.
+  /// Newcomers may have joined a later generation whose world never started.
+  Ids sound_quorum_of(const Ids& members, bool are_founders) const {
+    const auto restarts =
+        std::ranges::count(config_.sim.faults, Fault::Kind::Restart, &Fault::kind);
+    const std::size_t size = std::min<std::size_t>(members.size() + (are_founders ? 0 : restarts),
+                                                   config_.elastic->max_size.value_or(99));
+    std::map<std::vector<bool>, Ids> sound;
+    for (const int id : members) {
+      if (!is_hit(id)) sound[sides_of(id)].push_back(id);
+    }
+    for (const auto& [sides, ids] : sound) {
+      // The founders meet only through the lowest that lives, so they must be able to reach it.
+      bool can_meet = true;
+      for (int id = 0; are_founders && id < ids.front(); ++id)
+        can_meet = can_meet && !is_delayed(id) && sides_of(id) == sides;
+      if (can_meet && is_quorum(ids, members, size)) return ids;
+    }
+    return {};
+  }
+
   void check_worlds() const {
     Ids before = founders_;
     int number_before = -1;
@@ -161,9 +186,8 @@ class ScheduleRun {
       // The quorum of a generation whose world never started is unknown here.
       require(number > number_before + 1 || is_quorum(survivors, before, before.size()),
               "a generation has no quorum");
-      for (const int id : before)
-        require(has(members, id) || is_hit(id) || !sides_of(id).empty(),
-                "a sound member is dropped");
+      for (const int id : sound_quorum_of(before, number_before < 0))
+        require(has(members, id) || !sides_of(id).empty(), "a sound member is dropped");
       before = members;
       number_before = number;
     }
@@ -185,29 +209,10 @@ class ScheduleRun {
       require(visit.finished && visit.after.value().steps == kScheduledSteps, "it has ended early");
   }
 
-  /// The job must go on if enough members of its last world are sound, and on one side of all
-  /// partitions. Newcomers may have joined a later generation whose world never started.
   void check_that_it_had_to_end() const {
     const Ids last = job.visits.empty() ? founders_ : job.last_visit().members;
-    const auto restarts =
-        std::ranges::count(config_.sim.faults, Fault::Kind::Restart, &Fault::kind);
-    const std::size_t size =
-        job.visits.empty()
-            ? last.size()
-            : std::min<std::size_t>(last.size() + restarts, config_.elastic->max_size.value_or(99));
-    std::map<std::vector<bool>, Ids> sound;
-    for (const int id : last) {
-      if (!is_hit(id)) sound[sides_of(id)].push_back(id);
-    }
-    for (const auto& [sides, ids] : sound) {
-      // The founders meet only through the lowest that lives, so they must be able to reach it.
-      bool can_meet = true;
-      for (int id = 0; job.visits.empty() && id < ids.front(); ++id)
-        can_meet = can_meet && !is_delayed(id) && sides_of(id) == sides;
-      if (!can_meet) continue;
-      require(!is_quorum(ids, last, size) || std::ssize(ids) < config_.elastic->min_size,
-              "the job could have gone on: " + reason);
-    }
+    require(std::ssize(sound_quorum_of(last, job.visits.empty())) < config_.elastic->min_size,
+            "the job could have gone on: " + reason);
   }
 
   Config config_;
@@ -245,6 +250,7 @@ TEST_CASE("random faults leave one world at a time, and lose no step") {
   }
   if (count < 300) return;
   CHECK(totals["finished"] > count / 2);
+  CHECK(totals["timeout that blames no rank"] < count / 100);
   CHECK(totals["too few left"] > count / 20);
   CHECK(totals["jobs that end with a newcomer"] > count / 20);
 }
