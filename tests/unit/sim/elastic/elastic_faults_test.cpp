@@ -4,7 +4,8 @@
 
 #include "counting_job.hpp"
 
-namespace rankwise::test {
+// A namespace of its own keeps the kinds of fault from the tests that are compiled with this file.
+namespace rankwise::test::elastic_faults {
 namespace {
 
 TEST_SUITE_BEGIN("elastic");
@@ -221,4 +222,4 @@ TEST_CASE("under run(), a partition stops the calls that cross it") {
 TEST_SUITE_END();
 
 }  // namespace
-}  // namespace rankwise::test
+}  // namespace rankwise::test::elastic_faults
