@@ -205,6 +205,7 @@ rankwise_test_program(training_tests
     unit/train/data_parallel/queued_counts_test.cpp unit/train/data_parallel/sampler_test.cpp
   unit/train/drift/drift_test.cpp
   unit/train/elastic/elastic_model.cpp unit/train/elastic/generations_test.cpp
+    unit/train/elastic/lost_ranks_test.cpp
   unit/train/expert_parallel/expert_parallel_test.cpp
     unit/train/expert_parallel/mixture_test.cpp
   unit/train/optimizers/guard_test.cpp unit/train/optimizers/master_weights_test.cpp
@@ -337,7 +338,7 @@ if(RANKWISE_BUILD_EXAMPLES)
   rankwise_test(example.full HEAVY
     ${programs}/example_test.sh ${cli} $<TARGET_FILE:train_fashion> full)
   rankwise_test(example.resume HEAVY ${programs}/resume_test.sh ${cli} $<TARGET_FILE:train_fashion>)
-  foreach(part dense experts errors)
+  foreach(part dense experts elastic errors)
     rankwise_test(example.gpt.${part} ${programs}/gpt_test.sh ${cli} $<TARGET_FILE:train_gpt> ${part})
   endforeach()
   foreach(part pages plan)

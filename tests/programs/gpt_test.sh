@@ -70,6 +70,27 @@ experts() {
   world ep=4,tp=2 && trains --steps 3 --checkpoint run && says resumed_step=1 && near "$alone"
 }
 
+# loses MESH FAULT PATTERN [FLAGS]: with this fault, the job prints the pattern and the undisturbed weights.
+# An "fsdp" of 3 adapts to the survivors, in place of "dp".
+loses() {
+  world "$1" && trains --micro-batches 4 "${@:4}"
+  bits=$(hash)
+  rm -rf run
+  world "$1" sim cpu "\"strict\": true, \"faults\": [{$2}]"
+  sed -i 's/^{/{"elastic": {}, /; s/"fsdp": 3/"fsdp": -1/' world.json
+  exits 0 "$gpt" --config world.json "${options[@]}" --micro-batches 4 "${@:4}"
+  same_bits "$bits"
+  grep -q "$3" <<<"$output" || fail "it did not print $3"
+}
+
+elastic() {
+  loses dp=2,pp=2 '"kind": "crash", "rank": 0, "at_call": 170' 'members=1,2,3 step=[12]'
+  loses dp=2,tp=2 '"kind": "restart", "rank": 1, "at_call": 220' 'members=0,2,3,4 step=[12]'
+  loses dp=2,ep=2 '"kind": "crash", "rank": 2, "at_call": 280' 'members=0,1,3 step=[12]'
+  loses fsdp=2,dp=2 '"kind": "crash", "rank": 3, "at_call": 200' 'members=0,1,2 step=[12]'
+  loses fsdp=3 '"kind": "crash", "rank": 1, "at_call": 260' 'back to the checkpoint of step 0' --checkpoint run
+}
+
 errors() {
   world zp=2 && refuses && says 'the mesh has the axis "zp"'
   world pp=3 && refuses --chunks 2 && says '4 layers are too few for 3 stages of 2 chunks'
@@ -127,6 +148,7 @@ plan() {
 pages() {
   follows 0 "$page" cpu.json
   [[ $(hash | uniq | wc -l) == 1 ]] || fail "the devices' weights differ"
+  follows 0 "$page" elastic.json && shows "$page" generation=0
   follows 0 "$page" meta.json && shows "$page" step_s=
 
   follows 0 "$source_tree/docs/porting.md" porting_before

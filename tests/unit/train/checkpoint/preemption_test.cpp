@@ -166,18 +166,18 @@ TEST_CASE("preemption keeps the program's own handlers") {
 TEST_CASE("a signal preempts all worlds of the process, and kills a forked child") {
   const DefaultSignals defaults;
   std::atomic<int> saves = 0;
-  std::latch watching(2);
+  std::latch all_watch(2);
   std::latch first_ended(1);
   const auto save = [&] { ++saves; };
   Launched second = launch(world_of("sim", 1), [&](ProcessGroup& world) {
     save_if_preempted(world, save);
-    watching.count_down();
+    all_watch.count_down();
     first_ended.wait();
     save_if_preempted(world, save);
   });
   const auto first = [&](ProcessGroup& world) {
     save_if_preempted(world, save);
-    watching.arrive_and_wait();
+    all_watch.arrive_and_wait();
     const pid_t child = fork();
     if (child == 0) _exit(std::raise(SIGTERM));
     int status = 0;

@@ -45,7 +45,9 @@ class ScriptedJob : detail::MembershipClient {
 
  private:
   MembershipClient& client() { return *this; }
-  detail::Decision decide(const detail::Report& /*report*/) override { return {}; }
+  detail::Decision decide(const detail::Report& report) override {
+    return {.view = {.commits = report.commits}};
+  }
   std::shared_ptr<detail::Rank> connect() override { return nullptr; }
   bool has_newcomers(std::chrono::nanoseconds /*now*/) override { return false; }
 
@@ -55,6 +57,7 @@ class ScriptedJob : detail::MembershipClient {
 
 void fail_world(const ProcessGroup& world) {
   detail::Rank& rank = detail::Rank::of(world);
+  if (!rank.running()) return;
   const detail::RankLock::Guard guard(rank.lock(), {.function = "the test"});
   rank.primitive().abort(std::make_exception_ptr(detail::MembershipChange("a rank is lost")));
 }
@@ -78,7 +81,7 @@ TEST_CASE("an update takes effect after its world has failed or closed" *
       ElasticState elastic(world, model.state());
       model.compute_gradients();
       elastic.commit([&] {
-        // On the simulator, all ranks leave the commit's call before any of them can fail it.
+        // A simulated rank may block only in a call. If its commit fails, it is told to update.
         updating[world.rank()].set_value();
         if (!has_virtual_clock(2)) updating[1 - world.rank()].get_future().wait();
         fail_world(world);
@@ -99,6 +102,28 @@ TEST_CASE("an update takes effect after its world has failed or closed" *
                      CHECK(model.result() == expected);
                    });
   }
+}
+
+TEST_CASE("an update may launch a graph after its world has failed" *
+          doctest::test_suite("backends")) {
+  if (!one_process() || (!virtual_gpus() && chosen_backend() != "nccl")) return;
+  const auto rank_main = [](ProcessGroup& world) {
+    const Stream stream = Stream::create(world.device());
+    const StreamScope scope(stream);
+    const Tensor one = tensor({1.0F}).to(world.device());
+    const train::Parameters parameters{{"weight", one.clone(), one}};
+    train::Sgd optimizer(parameters, {.learning_rate = 1});
+    ElasticState elastic(world, State().add(parameters));
+    CHECK(parameters[0].value.to_vector<float>()[0] == 1 - elastic.step());
+    const Graph graph = Graph::capture(stream, [&] { optimizer.step(); });
+    elastic.commit([&] {
+      fail_world(world);
+      graph.launch(stream);
+    });
+  };
+  ScriptedJob job;
+  for (int generation = 0; generation < 2; ++generation)
+    CHECK_FAILS(PeerError, "a rank is lost", job.generation({0}, rank_main));
 }
 
 TEST_CASE("a restore moves columns to rows, in several messages" *

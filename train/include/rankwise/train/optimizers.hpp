@@ -7,7 +7,8 @@
 // gradient, updates the float32 value, and writes the rounded result to the working_value.
 //
 // On NCCL, a step on the GPU changes nothing if a call before it has failed. If the host already
-// knows of the failure, the step throws the world's error.
+// knows of the failure, the step throws the world's error. Under run_elastic(), a step within a
+// commit's update or in a CUDA graph always takes effect.
 //
 // On the simulator, steps after which the replicas of a parameter differ give a warning, or a
 // TrainingError under Config::Sim::strict. docs/training.md has the rule.
