@@ -92,8 +92,7 @@ void save_if_preempted(const ProcessGroup& world, const std::function<void()>& s
 
 void watch_for_preemption(std::initializer_list<int> more_signals) {
   const detail::PreemptionSignals named(more_signals);
-  // This object is never destroyed, so the handlers stay, even while exit() runs.
-  [[maybe_unused]] static const auto* const kKept = new detail::PreemptionSignals();
+  detail::PreemptionSignals::keep_handlers();
 }
 
 }  // namespace rankwise

@@ -110,6 +110,11 @@ int PreemptionSignals::pending() const {
   return signal_state.received == answered_at_start_ ? 0 : signal_state.latest.load();
 }
 
+void PreemptionSignals::keep_handlers() {
+  const std::scoped_lock lock(signal_state.mutex);
+  ++signal_state.users;
+}
+
 void PreemptionSignals::mark_answered() { signal_state.answered = signal_state.received.load(); }
 
 }  // namespace rankwise::detail

@@ -23,6 +23,8 @@ class PreemptionSignals {
   /// Says that the signals so far have led to a save. Worlds that run now still see them, and later
   /// ones do not.
   static void mark_answered();
+  /// Leaves the handlers in place until the process ends, even while exit() runs.
+  static void keep_handlers();
 
  private:
   std::uint32_t answered_at_start_;
