@@ -15,8 +15,10 @@
 //   mismatch=P         It passes another shape in step 5.
 //   linger=P           When the job has ended, it waits for the file "leave".
 //
-// With the one argument "two-worlds", it only runs two simulated worlds, and preempts them.
+// With the one argument "two-worlds", it only signals a forked child, and then preempts two
+// simulated worlds.
 
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -170,28 +172,41 @@ class Trainer {
   Tensor weights_;
 };
 
+/// Says whether SIGTERM still kills a child that a watching process has forked, as a loader of
+/// data.
+void signal_forked_child() {
+  watch_for_preemption();
+  const pid_t child = fork();
+  if (child == 0) _exit(std::raise(SIGTERM));
+  int status = 0;
+  waitpid(child, &status, 0);
+  std::puts(WIFSIGNALED(status) ? "the child was killed" : "the child has lived on");
+}
+
 /// The first world saves and ends while the second is still slow to save. Preempted leaves a
 /// noexcept function here, which a compiler may treat differently from one that nothing catches.
 void preempt_two_worlds() noexcept {  // NOLINT(bugprone-exception-escape)
   static std::latch watching(1);
   static std::latch first_saved(1);
-  const Config config{.backend = "sim"};
+  const auto second = [](ProcessGroup& world) {
+    save_if_preempted(world, [] {});
+    watching.count_down();
+    first_saved.wait();
+    try {
+      save_if_preempted(world, [] {
+        std::this_thread::sleep_for(100ms);
+        std::puts("the second world has saved");
+      });
+    } catch (const Preempted&) {
+      for (;;) pause();
+    }
+  };
   try {
-    // It is never destroyed, so only the exit can wait for it.
-    [[maybe_unused]] static const auto* const kSecond =
-        new Launched(launch(config, [&](ProcessGroup& world) {
-          save_if_preempted(world, [] {});
-          watching.count_down();
-          first_saved.wait();
-          save_if_preempted(world, [] {
-            std::this_thread::sleep_for(100ms);
-            std::puts("the second world has saved");
-          });
-        }));
+    std::thread([=] { simulate(1, second); }).detach();
     watching.wait();
     std::raise(SIGTERM);
-    run(config,
-        [&](ProcessGroup& world) { save_if_preempted(world, [&] { first_saved.count_down(); }); });
+    simulate(
+        1, [](ProcessGroup& world) { save_if_preempted(world, [] { first_saved.count_down(); }); });
   } catch (const std::exception& error) {
     std::printf("error: %s\n", error.what());
   }
@@ -202,8 +217,11 @@ void preempt_two_worlds() noexcept {  // NOLINT(bugprone-exception-escape)
 // Nothing catches Preempted here, as in most programs.
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
-  if (argc == 2 && std::string(argv[1]) == "two-worlds") preempt_two_worlds();
   try {
+    if (argc == 2 && std::string(argv[1]) == "two-worlds") {
+      signal_forked_child();
+      preempt_two_worlds();
+    }
     Trainer(argc, argv).start();
     return 0;
   } catch (const PeerError& error) {

@@ -53,6 +53,7 @@ killed_while_saving() {
 
 two_worlds() {
   exits 75 "$program" two-worlds
+  says 'the child was killed'
   says 'the second world has saved'
 }
 

@@ -6,9 +6,9 @@
 
 #include "rankwise/preemption.hpp"
 
+namespace rankwise::cli {
 namespace {
 
-using rankwise::cli::ElasticJob;
 using Replacements = std::vector<ElasticJob::Replacement>;
 
 TEST_CASE("a lost process is replaced once a generation goes on without it") {
@@ -88,7 +88,7 @@ TEST_CASE("the status of an elastic job is that of the loss that ended it") {
   job.read("members 0 1 2 3\n");
   job.exited(3, 139);
   job.read("members 0 1 2\nended 0\nended 2\n");
-  for (const int status : {0, 1, rankwise::kPreemptedStatus}) {
+  for (const int status : {0, 1, kPreemptedStatus}) {
     ElasticJob ending = job;
     ending.exited(0, status);
     ending.exited(1, 137);
@@ -117,3 +117,4 @@ TEST_CASE("the books of an elastic job ignore what they do not understand") {
 }
 
 }  // namespace
+}  // namespace rankwise::cli

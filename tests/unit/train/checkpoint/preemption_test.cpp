@@ -1,8 +1,5 @@
 // Tests preemption within one process. tests/programs/elastic has real processes and their status.
 
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include <atomic>
 #include <csignal>
 #include <latch>
@@ -163,7 +160,7 @@ TEST_CASE("preemption keeps the program's own handlers") {
   CHECK(has_handler(SIGUSR2, SIG_IGN));
 }
 
-TEST_CASE("a signal preempts all worlds of the process, and kills a forked child") {
+TEST_CASE("a signal preempts all worlds of the process") {
   const DefaultSignals defaults;
   std::atomic<int> saves = 0;
   std::latch all_watch(2);
@@ -178,11 +175,6 @@ TEST_CASE("a signal preempts all worlds of the process, and kills a forked child
   const auto first = [&](ProcessGroup& world) {
     save_if_preempted(world, save);
     all_watch.arrive_and_wait();
-    const pid_t child = fork();
-    if (child == 0) _exit(std::raise(SIGTERM));
-    int status = 0;
-    waitpid(child, &status, 0);
-    CHECK(WIFSIGNALED(status));
     std::raise(SIGUSR1);
     save_if_preempted(world, save);
   };
