@@ -222,11 +222,18 @@ bool FaultTable::cuts(std::span<const int> ids, Time time) const {
   });
 }
 
-std::vector<int> FaultTable::blamed(std::span<const int> ids, std::span<const int> world,
-                                    Time time) const {
+std::vector<int> FaultTable::blamed(std::span<const int> ids, std::span<const int> world, Time time,
+                                    bool only_worst) const {
+  std::vector<const ScheduledFault*> active = all();
+  std::erase_if(active, [&](const ScheduledFault* scheduled) {
+    return !scheduled->slows(ids) || !scheduled->in_effect(time);
+  });
+  double worst = 1;
+  for (const ScheduledFault* scheduled : active)
+    worst = std::max(worst, scheduled->slowdown()->factor);
   std::vector<int> blamed;
-  for (const ScheduledFault* scheduled : all()) {
-    if (!scheduled->slows(ids) || !scheduled->in_effect(time)) continue;
+  for (const ScheduledFault* scheduled : active) {
+    if (only_worst && scheduled->slowdown()->factor < worst) continue;
     const Fault& fault = scheduled->fault;
     if (fault.kind != Partition) {
       blamed.push_back(fault.rank);

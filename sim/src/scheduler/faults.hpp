@@ -94,8 +94,10 @@ class FaultTable {
   /// Returns whether a cut link or a partition lies between those members at `time`.
   bool cuts(std::span<const int> ids, Time time) const;
   /// Returns the members to blame if faults slow that match at `time`. For a partition, those are
-  /// the ones on the smaller side of `world`, or on the side without its first member.
-  std::vector<int> blamed(std::span<const int> ids, std::span<const int> world, Time time) const;
+  /// the ones on the smaller side of `world`, or on the side without its first member. With
+  /// `only_worst`, a fault does not count while one with a larger factor applies.
+  std::vector<int> blamed(std::span<const int> ids, std::span<const int> world, Time time,
+                          bool only_worst) const;
   /// Returns a line for a timeout's message if a fault delays the member at `time`, or else "".
   std::string timeout_note(int id, Time time) const;
 

@@ -165,7 +165,9 @@ detail::Reports World::reports(ReportPurpose purpose) const {
       add(posted);
   }
   for (const auto& [id, flow] : traffic_.flows()) {
-    std::vector<int> blamed = faults_.blamed(ids_of(flow.match), ids_, now_);
+    // In a generation, the blame costs a member its place.
+    std::vector<int> blamed = faults_.blamed(ids_of(flow.match), ids_, now_,
+                                             /*only_worst=*/generation_timeout_.has_value());
     for (int& rank : blamed) rank = static_cast<int>(std::ranges::find(ids_, rank) - ids_.begin());
     for (const PostedCall& member : flow.match) {
       if (member.origin == Origin::Program) add(member).held_by = blamed;

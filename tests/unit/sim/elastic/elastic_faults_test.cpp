@@ -151,8 +151,9 @@ TEST_CASE("a partition outlasts its own rank") {
         MemberLists{{0, 1, 2, 3}, {1, 2, 3}, {1, 3}});
 }
 
-TEST_CASE("a cut link costs one of its ends") {
-  CHECK(worlds_under(elastic_world(4, {{.kind = CutLink, .rank = 1, .at_call = 2, .peer = 2}})) ==
+TEST_CASE("a cut link costs one of its ends, and not that of a slow link beside it") {
+  CHECK(worlds_under(elastic_world(4, {{.kind = CutLink, .rank = 1, .at_call = 2, .peer = 2},
+                                       {.kind = SlowLink, .rank = 3, .factor = 1.2}})) ==
         MemberLists{{0, 1, 2, 3}, {0, 1, 3}});
 }
 
