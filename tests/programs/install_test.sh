@@ -65,6 +65,15 @@ shows "$page" 'ranks on sim'
 follows 0 "$page" 'sed -i'
 [[ $output == "$simulated" ]] || fail "the simulator gave $simulated"
 
+page=$source_tree/docs/elastic.md
+unpack "$page"
+printf 'add_executable(add add.cpp)\ntarget_link_libraries(add PRIVATE rankwise::rankwise)\n' >>CMakeLists.txt
+exits 0 cmake --build build
+follows 0 "$page" 'faults.json build/add'
+shows "$page" 'total 499500'
+follows 0 "$page" 'rankwise run --elastic'
+says 'total 499500'
+
 page=$source_tree/docs/virtual-gpu.md
 cp -r "$source_tree/examples/double_buffer" gpu
 block "$page" '// model_test.cpp' >gpu/model_test.cpp
