@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <rankwise/groups.hpp>
 
 namespace gpt {
@@ -60,16 +61,25 @@ int ranks_of(const Axes& axes) {
 }
 
 Axes fitted(Axes axes, int ranks, std::int64_t micro_batches) {
-  auto adapted = std::ranges::find(axes, -1, &Mesh::Axis::size);
-  if (adapted == axes.end()) adapted = std::ranges::find(axes, "dp", &Mesh::Axis::name);
+  const auto size_of = [&](std::string_view name) {
+    return has_axis(axes, name) ? std::ranges::find(axes, name, &Mesh::Axis::name)->size : 1;
+  };
+  // Beside a "cp" that is no power of two, the weights depend on the size of "fsdp".
+  const bool adapts_fsdp = !has_axis(axes, "dp") && has_axis(axes, "fsdp") &&
+                           std::has_single_bit(static_cast<unsigned>(size_of("cp")));
+  const std::string_view adapted_name = adapts_fsdp ? "fsdp" : "dp";
+  for (const Mesh::Axis& axis : axes) {
+    if (axis.size != -1 || axis.name == adapted_name) continue;
+    throw std::runtime_error(fmt::format(
+        R"(the mesh's axis "{}" needs a fixed size, because an elastic job resizes only "{}")",
+        axis.name, adapted_name));
+  }
+  auto adapted = std::ranges::find(axes, adapted_name, &Mesh::Axis::name);
   if (adapted == axes.end()) adapted = axes.insert(axes.begin(), {"dp"});
   adapted->size = 1;
   adapted->size = std::max(ranks / ranks_of(axes), 1);
 
   // Experts on several ranks need the same number of micro-batches on each rank.
-  const auto size_of = [&](std::string_view name) {
-    return has_axis(axes, name) ? std::ranges::find(axes, name, &Mesh::Axis::name)->size : 1;
-  };
   const auto is_even = [&] {
     return micro_batches % (size_of("dp") * size_of("fsdp") * size_of("ep")) == 0;
   };

@@ -18,8 +18,8 @@ namespace gpt {
 
 using Axes = std::vector<rankwise::Mesh::Axis>;
 
-/// Returns the axes for a generation of `ranks` ranks. The axis of size -1, or else "dp", gets the
-/// largest size that fits, which may leave some ranks as spares. No size of the result is -1.
+/// Returns the axes for a generation of `ranks` ranks. "dp", or without it "fsdp", gets the largest
+/// size that fits, which may leave some ranks as spares. Throws if another axis has the size -1.
 Axes fitted(Axes axes, int ranks, std::int64_t micro_batches);
 /// Returns the product of the sizes.
 int ranks_of(const Axes& axes);

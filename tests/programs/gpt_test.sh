@@ -71,13 +71,12 @@ experts() {
 }
 
 # loses MESH FAULT PATTERN [FLAGS]: with this fault, the job prints the pattern and the undisturbed weights.
-# An "fsdp" of 3 adapts to the survivors, in place of "dp".
 loses() {
   world "$1" && trains --micro-batches 4 "${@:4}"
   bits=$(hash)
   rm -rf run
   world "$1" sim cpu "\"strict\": true, \"faults\": [{$2}]"
-  sed -i 's/^{/{"elastic": {}, /; s/"fsdp": 3/"fsdp": -1/' world.json
+  sed -i 's/^{/{"elastic": {}, /' world.json
   exits 0 "$gpt" --config world.json "${options[@]}" --micro-batches 4 "${@:4}"
   same_bits "$bits"
   grep -q "$3" <<<"$output" || fail "it did not print $3"
@@ -89,6 +88,8 @@ elastic() {
   loses dp=2,ep=2 '"kind": "crash", "rank": 2, "at_call": 280' 'members=0,1,3 step=[12]'
   loses fsdp=2,dp=2 '"kind": "crash", "rank": 3, "at_call": 200' 'members=0,1,2 step=[12]'
   loses fsdp=3 '"kind": "crash", "rank": 1, "at_call": 260' 'back to the checkpoint of step 0' --checkpoint run
+  echo '{"world_size": 4, "mesh": {"dp": 2, "ep": -1}, "elastic": {}}' >world.json
+  refuses "${options[@]}" && says 'axis "ep" needs a fixed size'
 }
 
 errors() {
