@@ -169,6 +169,7 @@ int main(int argc, char** argv) {
   flags.needs("--checkpoint-every", "--checkpoint");
 
   return flags.run(argc, argv, [&] {
+    if (!options.checkpoint.empty()) watch_for_preemption();
     const Config config =
         config_file.empty() ? Config::from_environment() : Config::load(config_file);
     options.seed = config.seed;

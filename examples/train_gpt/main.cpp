@@ -81,6 +81,7 @@ int main(int argc, char** argv) {
   Flags flags("Trains GPT-2. The config's mesh may have the axes dp, fsdp, pp, tp, cp and ep.");
   add_flags(flags, options);
   return flags.run(argc, argv, [&] {
+    if (!options.checkpoint.empty()) watch_for_preemption();
     const Job job = prepare(options);
     gpt::Result result;
     run_training(job.config, [&](const ProcessGroup& world, const auto& generation) {
