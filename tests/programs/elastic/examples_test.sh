@@ -1,6 +1,10 @@
 #!/usr/bin/env bash
 # The training examples lose two of four processes, or are preempted and resumed. They must end with
-# the weights of an undisturbed run. After each line that a case waits for, much training is left.
+# the weights of an undisturbed run.
+#
+# A job cannot finish before its signals arrive, because one survivor logs its calls into the pipe
+# that the case reads. Once the pipe's 64 KiB are full, the job waits. That is at most 70 steps
+# after the line that the case has read, and over 200 are left after the first line that it awaits.
 # shellcheck disable=SC2317  # side_by_side calls the cases.
 bin=$1
 # shellcheck source=tests/programs/elastic/jobs.sh
@@ -10,8 +14,15 @@ needs_data
 echo '{"n_layer": 1, "n_embd": 16, "n_head": 2, "n_positions": 6, "vocab_size": 131}' >model.json
 seq 1000 1400 >text
 echo '{"backend": "tcp", "elastic": {"min_size": 2}}' >elastic.json
+# The first argument is the rank that logs.
 # shellcheck disable=SC2016  # The ranks' shells expand these.
-with_id=(sh -c 'echo "process $RANK has the id $$"; exec "$@"' -)
+with_id=(sh -c 'echo "process $RANK has the id $$"; [ "$RANK" != "$0" ] || export RANKWISE_LOG=debug; exec "$@"')
+
+# runs_to_the_end STATUS: works as `ends` does, but reads the log faster than the shell can.
+runs_to_the_end() {
+  output+=$(timeout 300 grep -v "$log_line" <&3)$'\n' || fail "the job hangs, or prints nothing more"
+  ends "$1"
+}
 
 # choose EXAMPLE: sets $example to its command, and $under_way to a line that it prints in training.
 choose() {
@@ -38,13 +49,13 @@ undisturbed() {
 # loses EXAMPLE FIRST SECOND SURVIVORS
 loses() {
   choose "$1"
-  starts "$bin/rankwise" run -n 4 --elastic --config ../elastic.json "${with_id[@]}" "${example[@]}"
+  starts "$bin/rankwise" run -n 4 --elastic --config ../elastic.json "${with_id[@]}" "${4%,*}" "${example[@]}"
   awaits "$under_way"
   signals KILL "$2"
   awaits 'generation=[0-9]+ members=.,.,. step=[1-9]'
   signals KILL "$3"
   awaits "members=$4 step=[1-9]"
-  ends 0
+  runs_to_the_end 0
   says 'so the run' 0 # It has not gone back.
   keep_weights
 }
@@ -52,10 +63,10 @@ loses() {
 # preempted EXAMPLE OPTIONS...: the options are the launcher's.
 preempted() {
   choose "$1"
-  starts "$bin/rankwise" run -n 2 "${@:2}" "${with_id[@]}" "${example[@]}" --checkpoint run
+  starts "$bin/rankwise" run -n 2 "${@:2}" "${with_id[@]}" 0 "${example[@]}" --checkpoint run
   awaits "$under_way"
   signals TERM 1
-  ends 75
+  runs_to_the_end 75
   says weights= 0
   awaits 'step ([0-9]+) is saved in run/'
   local step=${BASH_REMATCH[1]}

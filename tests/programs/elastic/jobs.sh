@@ -5,6 +5,8 @@
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../checks.sh"
 
+log_line='^rankwise [0-9]'
+
 # starts COMMAND...: starts the job. $job is its process, and $output grows as its lines are read.
 starts() {
   rm -f lines stop
@@ -15,11 +17,13 @@ starts() {
 }
 
 # reads_line: adds the job's next line to $output, and keeps it in $line. It returns 1 at the end.
+# The lines of RANKWISE_LOG are left out of $output.
 reads_line() {
   local status=0
   IFS= read -r -t 100 -u 3 line || status=$?
   ((status <= 128)) || fail "the job hangs"
-  ((status == 0)) && output+=$line$'\n'
+  ((status == 0)) || return 1
+  [[ $line =~ $log_line ]] || output+=$line$'\n'
 }
 
 # awaits PATTERN: reads on until $output matches that regular expression, and sets BASH_REMATCH.
