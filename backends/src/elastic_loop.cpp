@@ -10,6 +10,7 @@
 #include "rank_main.hpp"
 #include "rankwise/detail/diagnosis/call_errors.hpp"
 #include "rankwise/detail/membership/generation.hpp"
+#include "rankwise/preemption.hpp"
 
 namespace rankwise::detail {
 namespace {
@@ -18,6 +19,15 @@ Generation generation_of(const View& view) {
   Generation generation{.number = view.number};
   for (const Peer& member : view.members) generation.members.push_back(member.id);
   return generation;
+}
+
+std::string preemption_of(const std::exception_ptr& preempted) {
+  try {
+    if (preempted) std::rethrow_exception(preempted);
+    return "";
+  } catch (const Preempted& thrown) {
+    return thrown.what();
+  }
 }
 
 class MemberLoop {
@@ -31,7 +41,7 @@ class MemberLoop {
       member_.enter(decision.view);
       run_generation();
       if (result_.forked) return result_;
-      decision = member_.leave(result_.error);
+      decision = member_.leave(result_.error, preemption_of(result_.preempted));
     }
     return conclude(decision);
   }
@@ -91,6 +101,8 @@ class MemberLoop {
     if (has_finished || (decision.kind == Decision::Kind::Finished && !result_.is_own)) {
       result_.kind = Decision::Kind::Finished;
       result_.error = nullptr;
+      if (!has_finished && !result_.preempted && !decision.preemption.empty())
+        result_.preempted = make_preempted(decision.preemption);
     } else if (result_.error && !holds<MembershipChange>(result_.error)) {
       if (decision.kind == Decision::Kind::Finished) result_.kind = Decision::Kind::Failed;
     } else {

@@ -23,7 +23,7 @@ struct MemberResult {
   /// Whether the caller is a child that the member's function has forked. It has no thread but this
   /// one, so it must not destroy the client.
   bool forked = false;
-  /// The Preempted with which the member's function has left its last generation, if it has.
+  /// The Preempted with which the job has ended, if it has.
   std::exception_ptr preempted;
 };
 

@@ -1,8 +1,6 @@
-// Implements launcher_notes.hpp. Each note is short, so its stream makes only one write.
+// Implements launcher_notes.hpp.
 
 #include "launcher_notes.hpp"
-
-#include <fstream>
 
 #include "rankwise/detail/config/launcher.hpp"
 #include "rankwise/detail/util/units.hpp"
@@ -10,17 +8,13 @@
 namespace rankwise::detail {
 
 void announce_fixed_world() {
-  const std::optional<std::string> file = process_environment(kMembershipFileVariable);
-  const std::optional<std::string> process = process_environment(kProcessVariable);
-  if (file && process) std::ofstream(*file, std::ios::app) << "fixed " << *process << '\n';
+  if (const std::optional<std::string> process = process_environment(kProcessVariable))
+    append_to_launcher_file(kMembershipFileVariable, "fixed " + *process + '\n');
 }
 
 void blame_this_process() {
-  const std::optional<std::string> file = process_environment(kBlameVariable);
-  const auto process = parse_integer(process_environment(kProcessVariable).value_or(""));
-  if (!file || !process) return;
-  const auto number = static_cast<int>(*process);
-  std::ofstream(*file, std::ios::app).write(reinterpret_cast<const char*>(&number), sizeof(number));
+  if (const auto process = parse_integer(process_environment(kProcessVariable).value_or("")))
+    blame_process(static_cast<int>(*process));
 }
 
 }  // namespace rankwise::detail

@@ -3,6 +3,7 @@
 #include "run/elastic_job.hpp"
 
 #include <algorithm>
+#include <csignal>
 
 #include "rankwise/detail/util/units.hpp"
 #include "rankwise/preemption.hpp"
@@ -28,18 +29,21 @@ void ElasticJob::read(std::string_view text) {
 void ElasticJob::read_line(std::string_view line) {
   const std::vector<std::string_view> words = words_of(line);
   std::vector<int> named;
+  std::optional<int> first;
   for (std::size_t i = 1; i < words.size(); ++i) {
     // A newcomer that was started by hand has no number, and is left out.
     const std::int64_t number = detail::parse_integer(words[i]).value_or(-1);
-    if (number >= 0 && number < std::ssize(processes_)) named.push_back(static_cast<int>(number));
+    if (number < 0 || number >= std::ssize(processes_)) continue;
+    named.push_back(static_cast<int>(number));
+    if (i == 1) first = named.front();
   }
   if (named.empty()) return;
-  if (words.front() == "members") begin_generation(named);
+  if (words.front() == "members") begin_generation(named, first);
   if (words.front() == "ended") processes_[named.front()].ended = true;
   if (words.front() == "fixed") fixed_world_ = true;
 }
 
-void ElasticJob::begin_generation(const std::vector<int>& members) {
+void ElasticJob::begin_generation(const std::vector<int>& members, std::optional<int> root) {
   // A rank 0 that froze before it could write its line writes it when it wakes, which is too late.
   const auto was_dropped = [&](int p) { return processes_[p].role == Process::Role::Dropped; };
   if (std::ranges::any_of(members, was_dropped)) return;
@@ -47,7 +51,11 @@ void ElasticJob::begin_generation(const std::vector<int>& members) {
     if (process.role != Process::Role::Member) continue;
     process.role = has_generation_ ? Process::Role::Dropped : Process::Role::Newcomer;
   }
-  for (const int member : members) processes_[member].role = Process::Role::Member;
+  for (const int member : members) {
+    processes_[member].role = Process::Role::Member;
+    processes_[member].ended = false;  // The program may call run_elastic() again.
+  }
+  root_ = root;
   has_generation_ = true;
   fixed_world_ = false;
 }
@@ -60,7 +68,9 @@ void ElasticJob::exited(int process, std::optional<int> status) {
 
 bool ElasticJob::needs_replacement(const Process& process) const {
   if (process.replaced || process.role == Process::Role::Member) return false;
-  return process.role == Process::Role::Dropped || process.status.value_or(0) != 0;
+  // A waiting newcomer may learn of a preemption before a member has written "ended".
+  const int status = process.status.value_or(0);
+  return process.role == Process::Role::Dropped || (status != 0 && status != kPreemptedStatus);
 }
 
 ElasticJob::Actions ElasticJob::next_actions() {
@@ -116,7 +126,12 @@ int ElasticJob::status() const {
   const bool finished = std::ranges::any_of(processes_, [](const Process& process) {
     return process.role == Process::Role::Member && process.ended && process.status == 0;
   });
-  if (finished && !fixed_world_failed()) return 0;
+  if (finished && !fixed_world_failed()) {
+    // Rank 0 has the job's result, so its loss counts even after the world has closed. It has no
+    // status if the launcher had to end it.
+    if (!root_ || processes_[*root_].ended) return 0;
+    return processes_[*root_].status.value_or(128 + SIGKILL);
+  }
   if (first_lost) return *first_lost;
   return fixed_world_failed() ? processes_[failures_.front()].status.value() : 0;
 }

@@ -43,7 +43,8 @@ class ElasticJob {
   bool over() const;
   /// Returns whether the process has left the job in order, and may now take its time.
   bool is_finishing(int process) const;
-  /// Returns 0 if the survivors have finished, and otherwise the status of the likeliest cause.
+  /// Returns 0 if the survivors have finished with their rank 0, and otherwise the status of the
+  /// likeliest cause.
   int status() const;
 
  private:
@@ -60,13 +61,14 @@ class ElasticJob {
   };
 
   void read_line(std::string_view line);
-  void begin_generation(const std::vector<int>& members);
+  void begin_generation(const std::vector<int>& members, std::optional<int> root);
   bool needs_replacement(const Process& process) const;
   /// Returns whether a process has failed in a program whose world cannot go on without it.
   bool fixed_world_failed() const { return fixed_world_ && !failures_.empty(); }
 
   std::vector<Process> processes_;
   std::vector<int> failures_;  // The processes that have failed, in that order.
+  std::optional<int> root_;    // Rank 0 of the latest generation, if this launcher has started it.
   std::string partial_line_;
   int max_replacements_;
   int replacements_ = 0;

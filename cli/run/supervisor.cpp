@@ -109,6 +109,7 @@ class Supervisor {
     Child child{processes_.command, processes_.variables_of(rank), original_mask(),
                 original_limit_};
     child.variables[detail::kBlameVariable] = blame_file_.path();
+    child.variables[detail::kSavedVariable] = saved_file_.path();
     if (elastic_) {
       child.variables[detail::kMembershipFileVariable] = membership_file_.path();
       child.variables[detail::kProcessVariable] = std::to_string(number);
@@ -137,6 +138,12 @@ class Supervisor {
     // A process that has died of a forwarded signal did not fail by itself.
     const bool told_to_end =
         interrupted_at_ || status == kPreemptedStatus || forwarded_.contains(status - 128);
+    const bool signalled = interrupted_at_ || forwarded_.contains(status - 128);
+    if (signalled && status != kPreemptedStatus && has_orphans()) {
+      print_note(
+          "the ranks have left processes behind, which are killed; a script passes signals on to "
+          "its program only if it starts it with exec");
+    }
     return {status, told_to_end};
   }
 
@@ -146,6 +153,12 @@ class Supervisor {
     int rank = 0;
     bool told_to_stop = false;  // If so, its exit is no failure.
   };
+
+  bool has_orphans() const {
+    return std::ranges::any_of(children(), [&](pid_t child) {
+      return std::ranges::count(inherited_children_, child) == 0;
+    });
+  }
 
   void handle_events() {
     std::vector<pollfd> watched{{signals_.number(), POLLIN, 0}};
@@ -203,9 +216,12 @@ class Supervisor {
           describe_end(wait_status)));
     }
     failures_[process.number] = status;
-    if (first_status_ != 0) return;
-    first_status_ = status;
-    if (!elastic_ && !interrupted_at_) next_signal_at_ = Clock::now() + kGracePeriod;
+    if (first_status_ == 0) first_status_ = status;
+    // Once the world has saved and ended, no rank waits for another, so each may take its time.
+    has_saved_ |= !saved_file_.read_new().empty();
+    if (status == kPreemptedStatus && has_saved_) return;
+    if (!elastic_ && !interrupted_at_ && !next_signal_at_)
+      next_signal_at_ = Clock::now() + kGracePeriod;
   }
 
   /// Replaces the lost processes, and begins the grace period once the job is over.
@@ -286,6 +302,7 @@ class Supervisor {
   Spawner spawner_;
   Descriptor signals_ = watch_signals();
   SharedFile blame_file_{"rankwise-blame"};
+  SharedFile saved_file_{"rankwise-saved"};
   SharedFile membership_file_{"rankwise-membership"};
   std::optional<ElasticJob> elastic_;
   // The children of a shell that exec replaced with this process. They are left running.
@@ -294,6 +311,7 @@ class Supervisor {
   std::map<int, int> failures_;  // The exit status of each process that failed, by its number.
   int first_status_ = 0;
   bool any_preempted_ = false;
+  bool has_saved_ = false;
   std::set<int> forwarded_;  // Which of SIGUSR1 and SIGUSR2 have been forwarded.
   int interruption_ = 0;
   std::optional<Clock::time_point> interrupted_at_;

@@ -31,9 +31,10 @@ struct JobResult {
 };
 
 /// Starts the command once for each rank, and returns when all have ended. After one rank fails,
-/// the others get a few seconds to report it and are then stopped. In an elastic job, ElasticJob
-/// decides instead. SIGINT, SIGTERM, SIGHUP, SIGUSR1 and SIGUSR2 are forwarded to the ranks, and
-/// stay blocked in this process afterward. No process that a rank started is left behind.
+/// the others get a few seconds to report it and are then stopped, unless they have saved after a
+/// preemption. In an elastic job, ElasticJob decides instead. SIGINT, SIGTERM, SIGHUP, SIGUSR1 and
+/// SIGUSR2 are forwarded to the ranks, and stay blocked in this process afterward. No process that
+/// a rank started is left behind.
 JobResult supervise(const Processes& processes);
 
 }  // namespace rankwise::cli

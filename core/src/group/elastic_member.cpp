@@ -34,10 +34,11 @@ void ElasticMember::enter(View view) {
   decision_.reset();
 }
 
-const Decision& ElasticMember::leave(const std::exception_ptr& cause) {
+const Decision& ElasticMember::leave(const std::exception_ptr& cause, std::string preemption) {
   if (!decision_) {
     Report report = report_of(cause, view_);
     report.commits = commits_;
+    report.preemption = std::move(preemption);
     decision_ = client_.decide(report);
   }
   return *decision_;

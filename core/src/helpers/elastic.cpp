@@ -22,13 +22,6 @@ using detail::ElasticMember;
 using detail::HelperCall;
 using detail::MembershipChange;
 
-void require_whole_world(const HelperCall& call) {
-  const int size = detail::Rank::of(call.group).identity().size;
-  if (call.group.size() == size) return;
-  call.refuse(fmt::format("its group has {} of the world's {} ranks, but it needs all of them",
-                          call.group.size(), size));
-}
-
 void run_update(ElasticMember& member, const std::function<void()>& update) {
   member.updating = true;
   try {
@@ -44,7 +37,7 @@ void run_update(ElasticMember& member, const std::function<void()>& update) {
 
 void commit(const ProcessGroup& world, const std::function<void()>& update, CallSite site) {
   const HelperCall call("commit", world, std::move(site));
-  require_whole_world(call);
+  call.require_whole_world();
   if (!update) call.refuse("it was given an empty function");
   ElasticMember* member = detail::elastic_member_of(world);
   if (member == nullptr) return update();
@@ -69,7 +62,7 @@ void commit(const ProcessGroup& world, const std::function<void()>& update, Call
 
 void admit_newcomers(const ProcessGroup& world, CallSite site) {
   const HelperCall call("admit_newcomers", world, std::move(site));
-  require_whole_world(call);
+  call.require_whole_world();
   ElasticMember* member = detail::elastic_member_of(world);
   if (member == nullptr) return;
 

@@ -73,6 +73,13 @@ void HelperCall::require_member(std::string_view role, int rank) const {
     refuse(calls::no_member(*member_of(group)->group(), role, rank));
 }
 
+void HelperCall::require_whole_world() const {
+  const int size = rank_of(group).identity().size;
+  if (group.size() == size) return;
+  refuse(fmt::format("its group has {} of the world's {} ranks, but it needs all of them",
+                     group.size(), size));
+}
+
 std::string HelperCall::broadcast(std::string_view bytes, int root) const {
   require_member("root", root);
   std::int64_t size = std::ssize(bytes);

@@ -11,6 +11,7 @@
 
 #include "helpers/preempted_exit.hpp"
 #include "helpers/preemption_signals.hpp"
+#include "rankwise/detail/config/launcher.hpp"
 #include "rankwise/detail/group/elastic_member.hpp"
 #include "rankwise/detail/group/rank.hpp"
 #include "rankwise/detail/helpers/attachment.hpp"
@@ -36,9 +37,9 @@ struct HeldByPreempted {
 
 std::shared_ptr<PreemptionWatch> preemption_watch_of(const ProcessGroup& world) {
   const std::string key = "preemption";
-  detail::ElasticMember* member = detail::elastic_member_of(world);
-  std::shared_ptr<void>& attached =
-      member != nullptr ? member->attachments[key] : detail::attachment_of(world, key);
+  if (detail::ElasticMember* member = detail::elastic_member_of(world))
+    return detail::member_attachment<PreemptionWatch>(*member, key);
+  std::shared_ptr<void>& attached = detail::attachment_of(world, key);
   if (!attached) attached = std::make_shared<PreemptionWatch>();
   return std::static_pointer_cast<PreemptionWatch>(attached);
 }
@@ -68,10 +69,7 @@ void save_if_preempted(const ProcessGroup& world, const std::function<void()>& s
   const detail::HelperCall call("save_if_preempted", world, std::move(site));
   detail::Rank& rank = detail::Rank::of(world);
   rank.require_running();
-  if (world.size() != rank.identity().size) {
-    call.refuse(fmt::format("its group has {} of the world's {} ranks, but it needs all of them",
-                            world.size(), rank.identity().size));
-  }
+  call.require_whole_world();
   if (!save) call.refuse("it was given an empty function");
   const std::shared_ptr<PreemptionWatch> watch = preemption_watch_of(world);
   watch->request = max_across(call.group, own_request(rank, *watch), call.name, call.site);
@@ -87,7 +85,14 @@ void save_if_preempted(const ProcessGroup& world, const std::function<void()>& s
   detail::PreemptionSignals::mark_answered();
   // After a loss, the members of an elastic job must first agree whether the world had ended.
   if (cause && !elastic) std::rethrow_exception(cause);
+  if (!cause && !rank.simulated())
+    detail::append_to_launcher_file(detail::kSavedVariable, "saved\n");
   throw Preempted(std::move(message), std::make_shared<HeldByPreempted>());
+}
+
+std::exception_ptr detail::make_preempted(std::string message) {
+  return std::make_exception_ptr(
+      Preempted(std::move(message), std::make_shared<HeldByPreempted>()));
 }
 
 void watch_for_preemption(std::initializer_list<int> more_signals) {

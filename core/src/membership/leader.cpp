@@ -86,7 +86,7 @@ std::optional<Decision> Leader::find_end() const {
   for (const auto& [id, answer] : answers_) {
     if (!answer.report) continue;
     if (answer.report->kind == Report::Kind::Finished)
-      return Decision{.kind = Decision::Kind::Finished};
+      return Decision{.kind = Decision::Kind::Finished, .preemption = answer.report->preemption};
     if (answer.report->kind == Report::Kind::Failed)
       return job_fails(fmt::format("member {} has failed: {}", id, answer.report->error));
   }

@@ -14,6 +14,7 @@
 //   throw=P            It throws in step 5.
 //   mismatch=P         It passes another shape in step 5.
 //   linger=P           When the job has ended, it waits for the file "leave".
+//   upload=P           It catches Preempted, and waits for that file too.
 //
 // With the one argument "two-worlds", it only signals a forked child, and then preempts two
 // simulated worlds.
@@ -72,18 +73,27 @@ class Trainer {
     config.intervals.report = 200ms;
     config.intervals.silence = 3s;
     if (option("plain") == 1) {
-      run(config, [&](ProcessGroup& world) { train(world); });
+      try {
+        run(config, [&](ProcessGroup& world) { train(world); });
+      } catch (const Preempted&) {
+        if (is_chosen("upload")) await_leave();
+        throw;
+      }
     } else if (option("plain") == 2) {
       train(Process(config).world());
     } else {
       run_elastic(config, [&](ProcessGroup& world, const Generation&) { train_generation(world); });
     }
     if (weights_.numel() > 0) std::printf("process %d finished %s\n", process_, summary().c_str());
-    while (is_chosen("linger") && !std::filesystem::exists("leave"))
-      std::this_thread::sleep_for(10ms);
+    if (is_chosen("linger")) await_leave();
   }
 
  private:
+  void await_leave() const {
+    while (!std::filesystem::exists("leave")) std::this_thread::sleep_for(10ms);
+    std::printf("process %d leaves\n", process_);
+  }
+
   int option(const std::string& name) const {
     return options_.contains(name) ? options_.at(name) : -1;
   }

@@ -78,6 +78,27 @@ elastic_with_a_loss_while_saving() {
   says finished\ steps 0
 }
 
+# Rank 0 outlasts the time after which the launcher stops a job that has not saved.
+slow_upload() {
+  starts "${run[@]}" "$program" plain=1 save=2 upload=0
+  awaits 'was preempted, and exited'
+  (exits 75 "$bin/rankwise" run -n 2 sh -c "trap '' TERM; [ \$RANK = 0 ] || exit 75; exec sleep 1000")
+  touch leave
+  saves 3
+  says 'process 0 leaves'
+}
+
+# The shell dies of the signal, which its program never gets.
+script_without_exec() {
+  # shellcheck disable=SC2016  # The ranks' shells expand it.
+  starts "${run[@]}" sh -c '"$0" plain=1 save=1; true' "$program"
+  works 0 1 2
+  kill -TERM "$job"
+  ends 143
+  says 'only if it starts it with exec'
+}
+
 side_by_side 'one_rank TERM plain=1 save=3' 'one_rank USR2 plain=2 save=1' 'launcher TERM' 'launcher USR1' \
-  before_the_first_step without_the_line killed_while_saving two_worlds elastic elastic_with_a_loss_while_saving
+  before_the_first_step without_the_line killed_while_saving two_worlds elastic elastic_with_a_loss_while_saving \
+  slow_upload script_without_exec
 echo "all passed"

@@ -93,9 +93,8 @@ void Checkpoints::save_if_preempted(std::int64_t step, const State& state, CallS
     try {
       saver_->wait(call);
     } catch (const CheckpointError& error) {
-      report(
-          error
-              .what());  // This is the last chance to save, so an earlier failure must not stop it.
+      // This is the last chance to save, so an earlier failure must not stop it.
+      report(error.what());
     }
     const fs::path saved = saver_->save(call, {step, state, resumed_});
     report(fmt::format("step {} is saved in {}", step, saved.string()));

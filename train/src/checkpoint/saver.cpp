@@ -9,9 +9,9 @@
 #include <algorithm>
 
 #include "elastic/abandoned_saves.hpp"
-#include "elastic/member_attachment.hpp"
 #include "parameters/ownership.hpp"
 #include "parameters/state_checks.hpp"
+#include "rankwise/detail/group/elastic_member.hpp"
 #include "rankwise/detail/group/rank.hpp"
 #include "rankwise/detail/helpers/attachment.hpp"
 #include "rankwise/detail/memory.hpp"
@@ -27,7 +27,7 @@ class RankSaves {
   explicit RankSaves(detail::Rank& rank) : rank_(rank) {
     detail::ElasticMember* member = rank.helper_state().elastic_member;
     if (member != nullptr && !rank.simulated())
-      abandoned_ = member_attachment<AbandonedSaves>(*member, "abandoned saves");
+      abandoned_ = detail::member_attachment<AbandonedSaves>(*member, "abandoned saves");
   }
 
   void add(std::shared_ptr<PendingSave> save) { saves_.push_back(std::move(save)); }

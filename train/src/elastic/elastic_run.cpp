@@ -3,8 +3,8 @@
 
 #include "elastic/elastic_run.hpp"
 
-#include "elastic/member_attachment.hpp"
 #include "parameters/packing.hpp"
+#include "rankwise/detail/group/elastic_member.hpp"
 #include "util/collective_errors.hpp"
 
 namespace rankwise::train {
@@ -21,7 +21,8 @@ ElasticRun::Remembered ElasticRun::Remembered::unpacked(std::string_view bytes) 
 ElasticRun::ElasticRun(const detail::HelperCall& call, detail::ElasticMember& member,
                        const fs::path& folder, const std::function<RunFolder&()>& run_on_root) {
   run_and_share_error(call, [&] {
-    remembered_ = member_attachment<Remembered>(member, "checkpoints " + resolved(folder).string());
+    remembered_ =
+        detail::member_attachment<Remembered>(member, "checkpoints " + resolved(folder).string());
   });
   const int generation = member.view().number;
   const std::vector<std::string> all = call.gather(remembered_->packed(), 0);

@@ -8,11 +8,10 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "elastic/member_attachment.hpp"
 #include "elastic/piece_exchange.hpp"
 #include "parameters/ownership.hpp"
 #include "parameters/state_checks.hpp"
-#include "rankwise/detail/group/rank.hpp"
+#include "rankwise/detail/group/elastic_member.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/elastic.hpp"
 #include "util/collective_errors.hpp"
@@ -24,7 +23,7 @@ using detail::HelperCall;
 
 std::shared_ptr<MemberRecord> record_for_new_state(const HelperCall& call,
                                                    detail::ElasticMember& member) {
-  auto record = member_attachment<MemberRecord>(member, "elastic state");
+  auto record = detail::member_attachment<MemberRecord>(member, "elastic state");
   if (std::exchange(record->generation, member.view().number) == member.view().number)
     call.refuse("this generation has made one already; put all of the run's state into one");
   if (record.use_count() > 2)
@@ -70,10 +69,7 @@ ElasticState::ElasticState(ProcessGroup world, const State& state, Checkpoints* 
                            CallSite site)
     : world_(std::move(world)) {
   const HelperCall call("ElasticState", world_, std::move(site));
-  if (const int size = detail::Rank::of(world_).identity().size; world_.size() != size) {
-    call.refuse(fmt::format("its group has {} of the world's {} ranks, but it needs all of them",
-                            world_.size(), size));
-  }
+  call.require_whole_world();
   const auto load_checkpoint = [&] {
     const auto step = checkpoints ? checkpoints->load_latest(state, call.site) : std::nullopt;
     step_ = step.value_or(0);

@@ -3,9 +3,7 @@
 
 #include "control/control.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include "rankwise/detail/config/launcher.hpp"
 #include "rankwise/detail/diagnosis/call_errors.hpp"
@@ -15,15 +13,6 @@
 
 namespace rankwise::tcp {
 namespace {
-
-/// Tells `rankwise run`, if it started this process, which rank's exit status to use for the job.
-void write_blame_file(int rank) {
-  const std::optional<std::string> file = detail::process_environment(detail::kBlameVariable);
-  const int descriptor = file ? open(file->c_str(), O_WRONLY | O_APPEND | O_CLOEXEC) : -1;
-  if (descriptor < 0) return;
-  [[maybe_unused]] const ssize_t written = write(descriptor, &rank, sizeof(rank));
-  close(descriptor);
-}
 
 std::exception_ptr silent_coordinator_error(std::string_view context) {
   return std::make_exception_ptr(TimeoutError(
@@ -176,7 +165,7 @@ void Control::set_outcome(const std::exception_ptr& failure) {
   try {
     if (failure) std::rethrow_exception(failure);
   } catch (const PeerError& error) {
-    if (!error.ranks().empty()) write_blame_file(error.ranks().front());
+    if (!error.ranks().empty()) detail::blame_process(error.ranks().front());
   } catch (...) {  // NOLINT(bugprone-empty-catch): only a PeerError names a rank that has failed.
   }
 }

@@ -2,9 +2,7 @@
 
 #include "membership/membership_file.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
@@ -32,17 +30,16 @@ std::vector<int> MembershipFile::read_deaths() const {
 
 void MembershipFile::write_members(const detail::View& view) const {
   std::string line = "members";
-  for (const detail::Peer& member : view.members) {
-    const int process = MemberAddress::parse(member.address).process;
-    if (process >= 0) line += fmt::format(" {}", process);
-  }
-  append(line);
+  for (const detail::Peer& member : view.members)
+    line += fmt::format(" {}", MemberAddress::parse(member.address).process);
+  detail::append_to_launcher_file(detail::kMembershipFileVariable, line + '\n');
 }
 
 void MembershipFile::write_end(bool founder) const {
   const std::vector<std::vector<int>> generations = read("members");
   if (generations.empty() ? founder : std::ranges::count(generations.back(), process_) > 0)
-    append(fmt::format("ended {}", process_));
+    detail::append_to_launcher_file(detail::kMembershipFileVariable,
+                                    fmt::format("ended {}\n", process_));
 }
 
 std::vector<std::vector<int>> MembershipFile::read(const std::string& word) const {
@@ -56,14 +53,6 @@ std::vector<std::vector<int>> MembershipFile::read(const std::string& word) cons
       lines.emplace_back(std::istream_iterator<int>(words), std::istream_iterator<int>());
   }
   return lines;
-}
-
-void MembershipFile::append(const std::string& line) const {
-  const int descriptor = path_ ? open(path_->c_str(), O_WRONLY | O_APPEND | O_CLOEXEC) : -1;
-  if (descriptor < 0) return;
-  const std::string text = line + '\n';
-  [[maybe_unused]] const ssize_t written = write(descriptor, text.data(), text.size());
-  close(descriptor);
 }
 
 }  // namespace rankwise::tcp

@@ -27,7 +27,6 @@ class MembershipFile {
  private:
   /// Returns the numbers of each line that begins with `word`.
   std::vector<std::vector<int>> read(const std::string& word) const;
-  void append(const std::string& line) const;
 
   std::optional<std::string> path_;
   int process_ = -1;

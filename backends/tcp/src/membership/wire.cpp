@@ -11,8 +11,8 @@ namespace rankwise::detail {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Peer, address, id)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(View, number, members, next_id, commits)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, kind, blamed, commits, error)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Decision, kind, reason, bad_config)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, kind, blamed, commits, error, preemption)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Decision, kind, reason, bad_config, preemption)
 
 }  // namespace rankwise::detail
 

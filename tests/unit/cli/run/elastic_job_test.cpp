@@ -97,6 +97,30 @@ TEST_CASE("the status of an elastic job is that of the loss that ended it") {
   }
 }
 
+TEST_CASE("a loss after the world has closed fails the job only if it is that of rank 0") {
+  const auto status_without = [](int lost, std::optional<int> status, std::string_view members) {
+    ElasticJob job(2, 0);
+    job.read(members);
+    job.read("ended " + std::to_string(1 - lost) + "\n");
+    job.exited(lost, status);
+    job.exited(1 - lost, 0);
+    return job.status();
+  };
+  CHECK(status_without(1, 139, "members 1 0\n") == 139);
+  CHECK(status_without(1, std::nullopt, "members 1 0\n") == 137);
+  CHECK(status_without(0, 139, "members 1 0\n") == 0);
+  CHECK(status_without(1, 139, "members -1 1 0\n") == 0);
+}
+
+TEST_CASE("a program's second elastic job gets replacements too") {
+  ElasticJob job(2, 1);
+  job.read("members 0 1\nended 0\nended 1\nmembers 0 1\n");
+  CHECK_FALSE(job.over());
+  job.exited(1, 137);
+  job.read("members 0\n");
+  CHECK(job.next_actions().start == Replacements{{2, 1, 1}});
+}
+
 TEST_CASE("a world of fixed size ends at its first loss") {
   ElasticJob job(3, 1);
   job.exited(1, 7);

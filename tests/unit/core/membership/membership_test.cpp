@@ -165,9 +165,10 @@ TEST_CASE("newcomers get unused ids, only at a join, and only up to max_size") {
   CHECK(job.members(3) == std::vector{0, 1, 3});
   CHECK(job.members(4).empty());
 
-  job.report(1, {.kind = Report::Kind::Finished});
+  job.report(1, {.kind = Report::Kind::Finished, .preemption = "rank 1 was preempted"});
   job.run_for(0s);
   CHECK(job.decision(4).kind == Decision::Kind::Finished);
+  CHECK(job.decision(4).preemption == "rank 1 was preempted");
 }
 
 TEST_CASE("a newcomer with another config is refused, and disturbs nobody") {

@@ -43,8 +43,9 @@ class ElasticMember {
   /// Counts a call of commit() whose inputs are complete on this member, and returns its number.
   std::int64_t enter_commit() { return ++commits_; }
   /// Reports that the generation's world has ended with `cause`, which is null if it ended well,
-  /// and returns the decision. A second call in the same generation returns the same.
-  const Decision& leave(const std::exception_ptr& cause);
+  /// and returns the decision. A second call in the same generation returns the same. `preemption`
+  /// is the message of the Preempted with which the member has left it, if it has.
+  const Decision& leave(const std::exception_ptr& cause, std::string preemption = {});
   bool has_left() const { return decision_.has_value(); }
 
   /// Whether the update of a commit() is running. It must take effect even if the world has failed.
@@ -60,6 +61,17 @@ class ElasticMember {
   std::int64_t commits_ = 0;
   std::optional<Decision> decision_;
 };
+
+/// Returns the member's object under `key`, which the first call makes.
+template <class T>
+std::shared_ptr<T> member_attachment(ElasticMember& member, const std::string& key) {
+  std::shared_ptr<void>& attached = member.attachments[key];
+  if (!attached) attached = std::make_shared<T>();
+  return std::static_pointer_cast<T>(attached);
+}
+
+/// Returns the Preempted for a process that had no part in the save, such as a waiting newcomer.
+std::exception_ptr make_preempted(std::string message);
 
 /// Returns the member whose rank owns the group, or null outside run_elastic().
 ElasticMember* elastic_member_of(const ProcessGroup& group);

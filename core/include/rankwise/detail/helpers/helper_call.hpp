@@ -43,6 +43,8 @@ struct HelperCall {
   [[noreturn]] void refuse(std::string_view reason) const;
   /// Refuses a rank that the group does not have.
   void require_member(std::string_view role, int rank) const;
+  /// Refuses a group that lacks some of the world's ranks.
+  void require_whole_world() const;
 
   /// Returns a tensor over `values` that carries the helper's name.
   template <class T, std::size_t N>

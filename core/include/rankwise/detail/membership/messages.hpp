@@ -52,6 +52,8 @@ struct Report {
   std::int64_t commits = 0;
   /// The message of the world's error.
   std::string error;
+  /// With Finished, the message of the Preempted that has ended the world. Otherwise it is ignored.
+  std::string preemption;
 };
 
 /// What a process does after its report.
@@ -69,6 +71,8 @@ struct Decision {
   std::string reason;
   /// Whether the failure is that the processes' configs differ.
   bool bad_config = false;
+  /// With Finished, says who was preempted, if the job has only saved its state.
+  std::string preemption;
 };
 
 struct MembershipMessage {
