@@ -11,7 +11,8 @@ rankwise_library(core
   src/diagnosis/call_errors.cpp src/diagnosis/call_table.cpp src/diagnosis/deadlock_detector.cpp
     src/diagnosis/digraph.cpp src/diagnosis/finite_check.cpp src/diagnosis/flight_recorder.cpp
     src/diagnosis/hang_analysis.cpp src/diagnosis/running_clock.cpp src/diagnosis/wait_graph.cpp
-  src/membership/generation.cpp src/membership/leader.cpp src/membership/membership.cpp
+  src/membership/admission.cpp src/membership/generation.cpp src/membership/leader.cpp
+    src/membership/membership.cpp
   src/backend/compare_configs.cpp src/backend/envelope.cpp src/backend/primitive.cpp
     src/backend/staging.cpp src/backend/window_server.cpp src/backend/with_windows.cpp
   src/collectives/algorithms.cpp src/collectives/all_pairs_algorithms.cpp

@@ -38,6 +38,7 @@ class MemberLoop {
   MemberResult run() {
     Decision decision = member_.client().decide({.kind = Report::Kind::Start});
     while (decision.kind == Decision::Kind::Next) {
+      first_newcomer_ = member_.view().next_id;
       member_.enter(decision.view);
       run_generation();
       if (result_.forked) return result_;
@@ -59,7 +60,7 @@ class MemberLoop {
     } catch (...) {
       // A newcomer that cannot start, as for lack of a GPU, only leaves the job.
       if (is_newcomer && !holds<MembershipChange>(std::current_exception())) throw;
-      if (!result_.is_own) result_.error = std::current_exception();
+      if (!result_.is_own) result_.error = blame_newcomers(std::current_exception(), generation);
       return;
     }
     result_.id = generation.members[rank->identity().rank];
@@ -68,7 +69,8 @@ class MemberLoop {
 
     rank->helper_state().elastic_member = &member_;
     const auto rank_main = [&](ProcessGroup& world) {
-      // The member threw this after a commit() had taken it into this generation.
+      // The function threw after a commit() had already agreed on this generation. Throwing the
+      // same exception here ends the job.
       if (result_.is_own) std::rethrow_exception(result_.error);
       rank_main_(world, generation);
     };
@@ -81,6 +83,19 @@ class MemberLoop {
     result_.error = result_.is_own ? ended.thrown : ended.cause;
     result_.forked = rank->forked();
     result_.preempted = ended.preempted;
+  }
+
+  /// The other members have started a world before, so a failure to start this one is the loss of
+  /// its newcomers, if it has any. For example, one of them has another version of NCCL.
+  std::exception_ptr blame_newcomers(const std::exception_ptr& error,
+                                     const Generation& generation) const {
+    std::vector<int> ranks;
+    for (int rank = 0; generation.number > 0 && rank < std::ssize(generation.members); ++rank) {
+      if (generation.members[rank] >= first_newcomer_) ranks.push_back(rank);
+    }
+    if (ranks.empty() || holds<MembershipChange>(error) || !holds<Error>(error)) return error;
+    return std::make_exception_ptr(MembershipChange(
+        fmt::format("{} could not join: {}", format_ranks(ranks), text_of(error)), ranks));
   }
 
   /// A real job that changes its size says so. On the simulator, the config has asked for it.
@@ -128,6 +143,7 @@ class MemberLoop {
 
   ElasticMember member_;
   const ElasticMain& rank_main_;
+  int first_newcomer_ = 0;  // The lowest id that the generation before had not used.
   MemberResult result_;
 };
 

@@ -69,7 +69,7 @@ std::optional<int> ProcessGroup::group_rank(int global_rank) const {
   return static_cast<int>(found - members.begin());
 }
 
-std::chrono::nanoseconds ProcessGroup::now() const { return member_->rank()->primitive().now(); }
+std::chrono::nanoseconds ProcessGroup::now() const { return member_->rank()->now(); }
 
 void ProcessGroup::elapse(std::chrono::nanoseconds duration) const {
   if (duration.count() < 0) {

@@ -15,11 +15,23 @@
 #include "rankwise/detail/diagnosis/call_errors.hpp"
 #include "rankwise/detail/diagnosis/running_clock.hpp"
 #include "rankwise/detail/driver.hpp"
+#include "rankwise/detail/group/elastic_member.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
 #include "rankwise/detail/group/memory_in_flight.hpp"
 #include "rankwise/detail/operation/posted.hpp"
 
 namespace rankwise::detail {
+namespace {
+
+[[noreturn, gnu::noinline]] void refuse_call_in_update(int rank) {
+  throw UsageError(
+      fmt::format("rank {} makes a communication call within the update of a commit, which may run "
+                  "after its world has ended\nhint: make the call before the commit",
+                  rank),
+      {rank});
+}
+
+}  // namespace
 
 Rank::Rank(std::unique_ptr<CommunicationPrimitive> primitive, const Config& config, int rank,
            std::shared_ptr<const std::vector<int>> world_ranks,
@@ -116,7 +128,12 @@ void Rank::set_timeout(std::chrono::nanoseconds timeout) {
   timeout_ = std::clamp(timeout, std::chrono::nanoseconds::zero(), kLongest);
 }
 
+bool Rank::updating() const {
+  return helper_state_.elastic_member != nullptr && helper_state_.elastic_member->updating;
+}
+
 std::shared_ptr<Request> Rank::empty_request() {
+  if (updating()) refuse_call_in_update(rank_);
   std::shared_ptr<Request> request = free_requests_.take();
   if (!request) request = RequestEditor::make_empty();
   return request;
@@ -278,7 +295,12 @@ void Rank::poll(Pending& pending) {
   if (pending.request->finished() || end >= deadline) wait_until(pending, end, deadline);
 }
 
+std::chrono::nanoseconds Rank::now() const {
+  return !primitive_ && updating() ? closed_at_ : primitive().now();
+}
+
 void Rank::elapse(std::chrono::nanoseconds duration) {
+  if (!primitive_ && updating()) return;
   const RankLock::Guard guard(lock_, {.function = "elapse"});
   if (!tracer_ || !simulated_) return primitive().elapse(duration);
   const std::chrono::nanoseconds start = primitive_->now();

@@ -65,6 +65,7 @@ void Rank::close_backend() {
   const std::vector<std::exception_ptr> errors = run_finishers();
   if (!errors.empty() && running()) primitive_->abort(errors.front());
   const std::chrono::nanoseconds end = primitive_->now();
+  closed_at_ = end;
   primitive_->close();
   failure_ = primitive_->failure();
   if (tracer_) std::exchange(tracer_, nullptr)->close(end, failure_);

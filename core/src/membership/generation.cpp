@@ -21,6 +21,17 @@ std::exception_ptr timeout_as_loss(const std::exception_ptr& cause) {
   return nullptr;
 }
 
+std::exception_ptr loss_as_peer_error(const std::exception_ptr& cause) {
+  try {
+    if (cause) std::rethrow_exception(cause);
+  } catch (const MembershipChange& loss) {
+    return std::make_exception_ptr(PeerError(loss.what(), loss.ranks()));
+  } catch (...) {
+    return cause;
+  }
+  return nullptr;
+}
+
 std::string format_members(std::vector<int> ids) {
   return "member" + format_ranks(std::move(ids)).substr(std::string_view("rank").size());
 }

@@ -167,7 +167,9 @@ View Leader::make_view(const std::set<int>& ids, bool admits, const Context& con
     next.members.push_back(member);
     next.commits = std::min(next.commits, answers_.at(member.id).report.value().commits);
   }
-  const int max_size = context.sizes.max_size.value_or(kMaxWorldSize);
+  // The survivors stay a quorum, so newcomers that fail cannot end the job.
+  const int max_size =
+      std::min(context.sizes.max_size.value_or(kMaxWorldSize), 2 * static_cast<int>(ids.size()));
   for (const std::string& address : context.newcomers) {
     if (admits && std::ssize(next.members) < max_size)
       next.members.push_back({address, next.next_id++});

@@ -3,7 +3,8 @@
 //
 // The rounds of a generation are led by its ranks in turn, from rank 0. A member moves to the next
 // round when the leader is dead or silent, and to any later round of which it hears. The founders
-// do not know each other's addresses, so their leader is whichever holds the rendezvous's port.
+// do not know each other's addresses, so their leader is whichever holds the rendezvous's port. It
+// names some successors, which lead in turn if it is lost and nobody takes that port.
 //
 // No message is acknowledged. Each tick repeats the latest, and a process that is a generation
 // behind is answered with the current one.
@@ -14,10 +15,9 @@
 
 #include <algorithm>
 
-#include "config/mesh_axes.hpp"
+#include "membership/admission.hpp"
 #include "membership/leader.hpp"
 #include "rankwise/detail/config/config_support.hpp"
-#include "rankwise/detail/text.hpp"
 #include "rankwise/detail/util/units.hpp"
 
 namespace rankwise::detail {
@@ -26,12 +26,8 @@ namespace {
 using Message = MembershipMessage;
 using MessageKind = MembershipMessage::Kind;
 
-/// Returns what a newcomer must have in common with the job.
-std::string settings_of_job(const Config& config, const Config::Elastic& sizes) {
-  return fmt::format("backend {}, seed {}, mesh {}, min_size {}, max_size {};",
-                     quote(config.backend), config.seed, axes_text(config.mesh), sizes.min_size,
-                     sizes.max_size ? std::to_string(*sizes.max_size) : "none");
-}
+/// The leader of the founders names at most this many of them, which can take its place.
+constexpr std::size_t kMostSuccessors = 16;
 
 }  // namespace
 
@@ -40,7 +36,7 @@ class Membership::State {
   State(const Config& config, Peer self, Send send)
       : limits_(config),
         sizes_(config.elastic.value_or(Config::Elastic())),
-        job_settings_(settings_of_job(config, sizes_)),
+        admission_(config, limits_.patience),
         self_(std::move(self)),
         send_(std::move(send)) {
     if (!takes_part()) return;
@@ -69,7 +65,7 @@ class Membership::State {
     if (is_over()) return;
     if (!takes_part()) waiting_since_ = now;  // A newcomer waits for as long as the job answers.
     if (message.kind == MessageKind::End) {
-      if (message.end && (message.number >= view_.number || !takes_part())) end(*message.end);
+      if (message.end && (message.number >= view_.number || !takes_part())) end(*message.end, now);
     } else if (message.kind == MessageKind::Decided) {
       if (message.view && message.view->number > view_.number) install(*message.view, now);
     } else if (message.number > view_.number) {
@@ -80,7 +76,7 @@ class Membership::State {
   }
 
   void refused(const std::string& address, Time now) {
-    newcomers_.erase(address);
+    admission_.remove(address);
     const auto member = std::ranges::find(view_.members, address, &Peer::address);
     if (address != kRendezvous && member != view_.members.end()) note_death(member->id, now);
   }
@@ -94,11 +90,9 @@ class Membership::State {
     if (report_ && now - waiting_since_ > time_limit()) return give_up(now);
     if (!takes_part()) return ask_to_join(now);
     if (!recovery_) return ping_while_world_starts();
-    if (view_.number < 0) {
-      send_(kRendezvous, make_hello(now));
-    } else if (!recovery_->leader && now - recovery_->leader_heard > limits_.patience) {
-      return enter_round(recovery_->round + 1, now);
-    }
+    if (view_.number < 0) send_(kRendezvous, make_hello(now));
+    const Time limit = view_.number < 0 ? limits_.silence : limits_.patience;
+    if (!recovery_->leader && now - recovery_->leader_heard > limit) return replace_leader(now);
     take_part_in_round(now);
   }
 
@@ -113,7 +107,7 @@ class Membership::State {
 
   bool has_newcomers(Time now) const {
     return std::ssize(view_.members) < sizes_.max_size.value_or(kMaxWorldSize) &&
-           !waiting_newcomers(now).empty();
+           !admission_.waiting(now).empty();
   }
 
  private:
@@ -135,9 +129,10 @@ class Membership::State {
     return message;
   }
 
-  Message make_status() const {
+  Message make_status(Time now) const {
     Message status = make(MessageKind::Status);
     status.report = report_;
+    status.waited = now - waiting_since_;
     if (!recovery_) return status;
     status.view = recovery_->accepted;
     status.accepted_round = recovery_->accepted_round;
@@ -145,10 +140,9 @@ class Membership::State {
   }
 
   Message make_hello(Time now) const {
-    Message hello = make_status();
+    Message hello = make_status(now);
     hello.kind = MessageKind::Hello;
-    hello.settings = own_settings();
-    hello.waited = now - waiting_since_;
+    hello.settings = admission_.settings(/*of_founder=*/takes_part());
     return hello;
   }
 
@@ -176,19 +170,6 @@ class Membership::State {
 
   // Joining.
 
-  std::string own_settings() const {
-    if (view_.number >= 0 || !takes_part()) return job_settings_;
-    return fmt::format("{} world_size {}", job_settings_, view_.members.size());
-  }
-
-  std::vector<std::string> waiting_newcomers(Time now) const {
-    std::vector<std::string> addresses;
-    for (const auto& [address, heard] : newcomers_) {
-      if (now - heard < limits_.silence) addresses.push_back(address);
-    }
-    return addresses;
-  }
-
   // Rank 0 admits newcomers. The others tell of a new generation if rank 0's host is lost.
   void ask_to_join(Time now) {
     if (!report_) return;
@@ -203,17 +184,10 @@ class Membership::State {
   /// because nothing tells which of the two configs is meant. A newcomer is only refused.
   bool check_settings(const Message& hello, Time now) {
     const bool founds = view_.number < 0 && hello.from.id != kNewcomer;
-    if (founds ? hello.settings == own_settings() : hello.settings.starts_with(job_settings_))
-      return true;
-    const Decision refusal{
-        .kind = Decision::Kind::Failed,
-        .reason = fmt::format("the processes' configs differ\n  member {} has {}\n  {} has {}",
-                              self_.id, own_settings(),
-                              founds ? fmt::format("member {}", hello.from.id) : "the newcomer",
-                              hello.settings),
-        .bad_config = true};
-    send(hello.from, make_end(refusal));
-    if (founds && !refusal_) refusal_.emplace(refusal, now);
+    const std::optional<Decision> refusal = admission_.find_refusal(hello, founds, self_.id);
+    if (!refusal) return true;
+    send(hello.from, make_end(*refusal));
+    if (founds && !refusal_) refusal_.emplace(*refusal, now);
     return false;
   }
 
@@ -225,7 +199,7 @@ class Membership::State {
     if (is_hello && !check_settings(message, now)) return;
     const bool from_member = recognize(message.from);
     if (is_hello && !from_member && message.from.id == kNewcomer)
-      newcomers_[message.from.address] = now;
+      admission_.add(message.from.address, now);
     if (message.number < view_.number) return send(message.from, make_decided(view_));
     if (!from_member) {
       if (is_hello) send(message.from, make(MessageKind::Ping));
@@ -233,14 +207,21 @@ class Membership::State {
     }
     if (message.kind == MessageKind::Ping) return;
     begin_recovery(now);
+    // The founders are waited for from the start of the first of them.
+    if (view_.number < 0 && recovery_)
+      recovery_->since = std::min(recovery_->since, now - message.waited);
     if (is_hello) lead_founders(message, now);
     if (!is_over() && recovery_) follow_round(message, now);
   }
 
-  /// Returns whether the sender is a member. It learns a founder's address from its first message.
+  void learn_address(const Peer& founder) {
+    const auto member = std::ranges::find(view_.members, founder.id, &Peer::id);
+    if (member != view_.members.end() && member->address.empty()) member->address = founder.address;
+  }
+
+  /// Returns whether the sender is a member.
   bool recognize(const Peer& sender) {
-    const auto member = std::ranges::find(view_.members, sender.id, &Peer::id);
-    if (member != view_.members.end() && member->address.empty()) member->address = sender.address;
+    learn_address(sender);
     const auto known = std::ranges::find(view_.members, sender.address, &Peer::address);
     if (known == view_.members.end()) return false;
     dead_.erase(known->id);
@@ -250,13 +231,12 @@ class Membership::State {
   void begin_recovery(Time now) {
     if (recovery_) return;
     recovery_.emplace(Recovery{.since = now});
-    if (view_.number >= 0) enter_round(0, now);
+    if (view_.number >= 0) replace_leader(now);
   }
 
   /// A founder's Hello shows that this process holds the rendezvous's port, so it takes the lead.
   void lead_founders(const Message& hello, Time now) {
     Recovery& recovery = recovery_.value();
-    recovery.since = std::min(recovery.since, now - hello.waited);
     if (recovery.leader && hello.round <= recovery.round) return;
     std::int64_t round = std::max(recovery.round, hello.round) + 1;
     while (leader_of(round) != self_) ++round;
@@ -267,13 +247,26 @@ class Membership::State {
     return view_.members[round % std::ssize(view_.members)];
   }
 
-  /// Moves to that round. After the start, it moves on past the rounds of dead members.
+  /// Returns whether the round's leader lives, as far as is known, and all members can reach it.
+  bool can_lead(std::int64_t round) const {
+    const int id = leader_of(round).id;
+    return !dead_.contains(id) && (view_.number >= 0 || successors_.contains(id));
+  }
+
+  /// Moves to the next round that has such a leader, if there is one.
+  void replace_leader(Time now) {
+    const std::int64_t current = recovery_.value().round;
+    for (std::int64_t round = current + 1; round <= current + std::ssize(view_.members); ++round) {
+      if (can_lead(round)) return enter_round(round, now);
+    }
+  }
+
   void enter_round(std::int64_t round, Time now) {
-    while (view_.number >= 0 && dead_.contains(leader_of(round).id)) ++round;
     Recovery& recovery = recovery_.value();
     recovery.round = round;
     recovery.leader_heard = now;
     recovery.leader.reset();
+    if (view_.number >= 0 && !can_lead(round)) return replace_leader(now);
     if (leader_of(round) == self_) recovery.leader.emplace(round, now);
     take_part_in_round(now);
   }
@@ -287,16 +280,37 @@ class Membership::State {
     if (message.round < recovery.round) {
       // The sender learns of the later round from either answer.
       if (recovery.leader) return send(message.from, make_request());
-      if (from_leader) send(message.from, make_status());
+      if (from_leader) send(message.from, make_status(now));
     } else if (from_leader) {
       recovery.leader_heard = now;
-      if (message.kind != MessageKind::Accept) return;
+      if (message.kind == MessageKind::Prepare) return learn_successors(message);
       recovery.accepted = message.view;
       recovery.accepted_round = message.round;
-      send(message.from, make_status());
+      send(message.from, make_status(now));
     } else if (recovery.leader) {
       recovery.leader->add(message, now);
       lead(now);
+    }
+  }
+
+  /// Returns founders with known addresses, spread over the ranks so that they span several hosts.
+  View choose_successors() const {
+    std::vector<Peer> known = view_.members;
+    std::erase_if(known, [&](const Peer& founder) {
+      return founder.address.empty() || dead_.contains(founder.id);
+    });
+    View successors;
+    const std::size_t step = (known.size() + kMostSuccessors - 1) / kMostSuccessors;
+    for (std::size_t i = 0; i < known.size(); i += step) successors.members.push_back(known[i]);
+    return successors;
+  }
+
+  void learn_successors(const Message& prepare) {
+    if (!prepare.view) return;
+    successors_.clear();
+    for (const Peer& founder : prepare.view->members) {
+      learn_address(founder);
+      successors_.insert(founder.id);
     }
   }
 
@@ -307,7 +321,7 @@ class Membership::State {
       send_to_members(make_request());
       lead(now);
     } else if (recovery.round >= 0) {
-      send(leader_of(recovery.round), make_status());
+      send(leader_of(recovery.round), make_status(now));
     }
   }
 
@@ -316,24 +330,25 @@ class Membership::State {
     const std::optional<View>& proposal = recovery_.value().leader.value().proposal();
     Message request = make(proposal ? MessageKind::Accept : MessageKind::Prepare);
     request.view = proposal;
+    if (!proposal && view_.number < 0) request.view = choose_successors();
     return request;
   }
 
   Leader::Context context(Time now) const {
-    return {view_, dead_, sizes_, limits_, waiting_newcomers(now), recovery_.value().since, now};
+    return {view_, dead_, sizes_, limits_, admission_.waiting(now), recovery_.value().since, now};
   }
 
   void lead(Time now) {
     if (refusal_) {
       // Founders that start a moment later learn of it too.
-      if (now - refusal_->second >= limits_.patience) announce_end(refusal_->first);
+      if (now - refusal_->second >= limits_.patience) announce_end(refusal_->first, now);
       return;
     }
     Recovery& recovery = recovery_.value();
     Leader& leader = recovery.leader.value();
-    leader.add(make_status(), now);
+    leader.add(make_status(now), now);
     const Leader::Step step = leader.step(context(now));
-    if (const auto* decision = std::get_if<Decision>(&step)) return announce_end(*decision);
+    if (const auto* decision = std::get_if<Decision>(&step)) return announce_end(*decision, now);
     if (std::holds_alternative<Leader::Propose>(step)) {
       recovery.accepted = leader.proposal();
       recovery.accepted_round = recovery.round;
@@ -348,11 +363,12 @@ class Membership::State {
     if (!takes_part()) {
       const auto is_dead = [&](const Peer& member) { return dead_.contains(member.id); };
       if (std::ranges::all_of(view_.members, is_dead))
-        end({.kind = Decision::Kind::Failed, .reason = "the job ended before it let this one in"});
+        end({.kind = Decision::Kind::Failed, .reason = "the job ended before it let this one in"},
+            now);
     } else if (recovery_ && recovery_->leader) {
       lead(now);
-    } else if (recovery_ && view_.number >= 0 && leader_of(recovery_->round).id == id) {
-      enter_round(recovery_->round, now);
+    } else if (recovery_ && recovery_->round >= 0 && leader_of(recovery_->round).id == id) {
+      replace_leader(now);
     }
   }
 
@@ -371,7 +387,7 @@ class Membership::State {
     const bool was_member = view_.number >= 0 && takes_part();
     view_ = next;
     recovery_.reset();
-    for (const Peer& member : view_.members) newcomers_.erase(member.address);
+    for (const Peer& member : view_.members) admission_.remove(member.address);
     const auto own = std::ranges::find(view_.members, self_.address, &Peer::address);
     if (own != view_.members.end()) {
       self_.id = own->id;
@@ -400,13 +416,13 @@ class Membership::State {
     if (std::next(own) != view_.members.end()) send(*std::next(own), ping);
   }
 
-  void announce_end(const Decision& decision) {
+  void announce_end(const Decision& decision, Time now) {
     send_to_members(make_end(decision));
-    end(decision);
+    end(decision, now);
   }
 
-  void end(const Decision& decision) {
-    for (const auto& [address, heard] : newcomers_) send_(address, make_end(decision));
+  void end(const Decision& decision, Time now) {
+    for (const std::string& address : admission_.waiting(now)) send_(address, make_end(decision));
     decision_ = decision;
   }
 
@@ -442,7 +458,7 @@ class Membership::State {
 
   MembershipLimits limits_;
   Config::Elastic sizes_;
-  std::string job_settings_;
+  Admission admission_;
   Peer self_;
   Send send_;
 
@@ -453,7 +469,7 @@ class Membership::State {
   std::optional<Recovery> recovery_;
   std::optional<Decision> decision_;
   bool world_is_starting_ = false;
-  std::map<std::string, Time> newcomers_;  // When each last asked to join, by its address.
+  std::set<int> successors_;  // The founders that their leader has named last.
   std::size_t requests_to_join_ = 0;
   std::optional<std::pair<Decision, Time>> refusal_;  // Of the first founder that did not fit.
 };

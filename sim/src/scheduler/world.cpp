@@ -121,7 +121,8 @@ std::vector<int> World::schedule() {
       }
     }
   } catch (...) {
-    fail(generation_timeout_ ? end_generation(std::current_exception()) : std::current_exception());
+    const std::exception_ptr cause = std::current_exception();
+    fail(generation_timeout_ ? end_generation(cause) : detail::loss_as_peer_error(cause));
   }
   scheduling_ = false;
   wakes_ += ready_.size();

@@ -89,6 +89,19 @@ waiting_newcomer() {
   says 'processes 0 1 9' 0
 }
 
+# A newcomer that NCCL cannot use fails alone. Rank 0's shell starts it by hand, with rank 0's GPU.
+unfit_newcomer() {
+  mkdir post
+  export DOUBLE_FOLDER=$PWD/post DOUBLE_ONE_QUEUE=1
+  echo '{"backend": "nccl"}' >world.json
+  # shellcheck disable=SC2016  # The ranks' shells expand these.
+  starts "$bin/rankwise" run -n 2 --elastic --config world.json sh -c \
+    '[ "$RANK" = 1 ] || RANKWISE_JOIN=1 RANKWISE_PROCESS=9 "$0" & exec "$0"' "$bin/elastic_program_on_double"
+  awaits 'generation 2 has members 0-1, after this: rank 2 '
+  finishes 2
+  says 'too few GPUs'
+}
+
 # freezes PROCESS SURVIVORS...: it is dropped, and fails alone when it wakes.
 freezes() {
   trains 3 0
@@ -135,7 +148,7 @@ not_elastic() {
 if [[ $part == quick ]]; then
   side_by_side replaced 'dies_at_start 0 1 2' 'dies_at_start 2 0 1' 'dies_in_recovery die-in-recovery 3 0 1 2 4' \
     'dies_in_recovery die-on-return 0 1 2 3 4' below_min_size exception mismatch 'on_nccl replaced' \
-    'on_nccl dies_in_recovery die-in-recovery 0 1 2 3 4' waiting_newcomer not_elastic
+    'on_nccl dies_in_recovery die-in-recovery 0 1 2 3 4' waiting_newcomer unfit_newcomer not_elastic
 else
   keys='"timeout": 4'
   side_by_side 'freezes 0 1 2' 'freezes 1 0 2' 'on_nccl freezes 1 0 2' frozen_and_replaced frozen_to_the_end

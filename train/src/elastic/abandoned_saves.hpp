@@ -45,8 +45,8 @@ class AbandonedSaves {
 
  private:
   struct Abandoned {
-    std::shared_ptr<const RunFolder>
-        run;  // The save's thread uses it, so it must outlive its world.
+    // The save's thread uses the folder's record, which must therefore outlive its world.
+    std::shared_ptr<const RunFolder> run;
     std::shared_ptr<PendingSave> save;
   };
 

@@ -21,7 +21,7 @@ std::uint64_t simulated_hash(const Tensor& tensor) {
 }
 
 Tensor own_host_copy(const Tensor& tensor) {
-  const Tensor view = detail::simulator_view(tensor);
+  Tensor view = detail::simulator_view(tensor);
   if (view.device() == Device::meta()) return view;
   return view.device() == Device::cpu() ? view.clone() : view.to(Device::cpu());
 }

@@ -184,6 +184,9 @@ RankConnections connect_process(const Config& config, const detail::RendezvousIn
   });
   try {
     return Rendezvous(config, rendezvous, network).run();
+  } catch (const detail::MembershipChange& loss) {
+    if (config.generation) throw;
+    throw PeerError(loss.what(), loss.ranks());
   } catch (const Json::exception& error) {
     throw protocol_error(0, fmt::format("a malformed roster ({})", error.what()));
   }

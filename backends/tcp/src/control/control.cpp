@@ -47,6 +47,11 @@ Control::Control(asio::io_context& io, int rank, std::chrono::nanoseconds timeou
   }
 }
 
+void Control::set_elastic() {
+  elastic_ = true;
+  if (coordinator_) coordinator_->set_elastic();
+}
+
 void Control::receive(int peer, const ErrorCode& error, const Json& message) {
   std::exception_ptr cause;
   try {
@@ -116,8 +121,10 @@ void Control::report_failure(const std::exception_ptr& error) {
   // rank did. The fallback then blames rank 0 instead of that peer.
   const bool blames_other_rank =
       detail::holds<PeerError>(cause) && !detail::is_failure_of(rank_, cause);
+  // In an elastic job, an error of the network is taken for a sign of rank 0's loss too.
+  const bool may_show_loss = elastic_ && detail::holds<BackendError>(cause);
   expect_outcome(intervals_.silence,
-                 blames_other_rank
+                 blames_other_rank || may_show_loss
                      ? silent_coordinator_error("and " + encoded["text"].get<std::string>())
                      : decode_error(encoded));
 }
@@ -160,7 +167,7 @@ void Control::expect_outcome(std::chrono::nanoseconds limit, const std::exceptio
 
 void Control::set_outcome(const std::exception_ptr& failure) {
   if (std::exchange(has_outcome_, true)) return;
-  failure_ = elastic_ ? detail::timeout_as_loss(failure) : failure;
+  failure_ = elastic_ ? detail::timeout_as_loss(failure) : detail::loss_as_peer_error(failure);
   if (elastic_) return;  // The launcher does not know the ranks of a generation.
   try {
     if (failure) std::rethrow_exception(failure);

@@ -32,7 +32,7 @@ class Control {
   void set_status_provider(std::function<Status()> status) { status_provider_ = std::move(status); }
 
   /// Says that the world is a generation of an elastic job, where a timeout is the loss of a rank.
-  void set_elastic() { elastic_ = true; }
+  void set_elastic();
 
   std::chrono::nanoseconds timeout() const { return timeout_; }
 

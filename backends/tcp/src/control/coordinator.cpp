@@ -101,6 +101,13 @@ void Coordinator::decide_pending_failure(const Survey& survey) {
       return schedule(10ms, &Coordinator::begin_survey);
     return decide(std::make_exception_ptr(found->error));
   }
+  if (elastic_ && detail::holds<BackendError>(pending_->cause) && !survey.complete()) {
+    const std::vector<int> silent = survey.silent_ranks();
+    return decide(std::make_exception_ptr(
+        detail::MembershipChange(fmt::format("rank {} was lost: it does not answer, and {}",
+                                             silent.front(), detail::text_of(pending_->cause)),
+                                 silent)));
+  }
   if (detail::holds<MismatchError>(pending_->cause) || detail::holds<BackendError>(pending_->cause))
     return decide(pending_->cause);
   if (const std::optional<DeadlockError> error = survey.deadlock())

@@ -43,6 +43,10 @@ class Coordinator {
   Coordinator(asio::io_context& io, int size, std::chrono::nanoseconds timeout,
               const detail::Intervals& intervals, Send send, CutOffRanks cut_off_ranks = nullptr);
 
+  /// From now on, a BackendError while some ranks are silent is the loss of those ranks. NCCL may
+  /// notice a host without power long before the timeout.
+  void set_elastic() { elastic_ = true; }
+
   /// Handles a message from `rank`. Throws if the message is malformed.
   void receive(int rank, const nlohmann::json& message);
   /// Works as fail() does, for a rank whose control connection has ended. That also replaces a
@@ -95,6 +99,7 @@ class Coordinator {
   std::map<int, Clock::time_point> unanswered_since_;
   std::optional<Clock::time_point> all_finished_since_;
   std::optional<PendingFailure> pending_;
+  bool elastic_ = false;
   bool decided_ = false;
   std::set<int> informed_;
   bool has_frozen_ = false;

@@ -29,6 +29,14 @@ void Survey::add(int rank, const nlohmann::json& answer) {
   links_.add(rank, status.stalled);
 }
 
+std::vector<int> Survey::silent_ranks() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (!snapshots_.contains(rank)) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 bool Survey::all_finished() const {
   return complete() && std::ranges::all_of(snapshots_, [](const auto& entry) {
            return entry.second.report.finished;

@@ -23,6 +23,8 @@ class Survey {
   void add(int rank, const nlohmann::json& answer);
   /// Returns true once every rank has answered.
   bool complete() const { return std::ssize(snapshots_) == size_; }
+  /// Returns the ranks that have not answered.
+  std::vector<int> silent_ranks() const;
   /// Returns true if every rank has answered that its program has finished.
   bool all_finished() const;
 

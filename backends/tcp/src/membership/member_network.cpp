@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include <boost/asio/ip/udp.hpp>
+#include <boost/asio/post.hpp>
 
 #include "bootstrap/connector.hpp"
 #include "rankwise/detail/membership/membership.hpp"
@@ -157,9 +158,17 @@ Outgoing::Target MemberNetwork::target_of_member(const std::string& address) {
   return {[this, peer] { return endpoints(peer.host, {peer.port}); }, credentials(peer.token),
           timeout_,
           [this, address](const Outgoing::DialFailure& failure) {
-            if (failure.refused) handlers_.refused(address);
+            if (!failure.refused) return false;
+            handlers_.refused(address);
+            asio::post(io_, [this, address] { forget(address); });
             return false;
           }};
+}
+
+void MemberNetwork::forget(const std::string& address) {
+  const auto connection = to_members_.find(address);
+  if (connection != to_members_.end() && connection->second.is_idle())
+    to_members_.erase(connection);
 }
 
 // All processes try the ports in one order, so they reach the same holder even if several of them

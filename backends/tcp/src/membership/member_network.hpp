@@ -62,6 +62,8 @@ class MemberNetwork {
   std::vector<Endpoint> endpoints(const std::string& host,
                                   const std::vector<std::uint16_t>& ports) const;
   Outgoing::Target target_of_member(const std::string& address);
+  /// Frees the connection to a dead process.
+  void forget(const std::string& address);
   Outgoing::Target target_of_rendezvous(const std::vector<std::uint16_t>& ports);
 
   asio::io_context& io_;

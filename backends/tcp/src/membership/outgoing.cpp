@@ -34,7 +34,7 @@ void Outgoing::dial() {
 
 void Outgoing::try_next_endpoint() {
   if (untried_.empty()) {
-    ++steps_;
+    step_.reset();
     if (target_.on_failure(failure_)) return dial();
     return waiting_.clear();
   }
@@ -62,7 +62,7 @@ void Outgoing::on_handshake(const HandshakeResult& result) {
     failure_.incompatible |= result.kind == OtherSecret || result.kind == OtherVersion;
     return skip_endpoint(result.kind == OtherJob, result.reason);
   }
-  ++steps_;
+  step_.reset();
   limit_retransmission_delay(socket_, target_.timeout);
   connection_ = std::make_shared<MessageSocket>(
       std::move(socket_), [this](const ErrorCode& error, const Json& /*message*/) {
@@ -84,8 +84,9 @@ void Outgoing::skip_endpoint(bool refused, const std::string& reason) {
 
 void Outgoing::limit_step(std::chrono::nanoseconds limit) {
   time_limit_.expires_after(limit);
-  time_limit_.async_wait([this, step = ++steps_](const ErrorCode& /*error*/) {
-    if (ErrorCode ignored; step == steps_) socket_.close(ignored);
+  step_ = std::make_shared<bool>();
+  time_limit_.async_wait([this, step = std::weak_ptr(step_)](const ErrorCode& /*error*/) {
+    if (ErrorCode ignored; !step.expired()) socket_.close(ignored);
   });
 }
 

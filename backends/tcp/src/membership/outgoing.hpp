@@ -16,8 +16,8 @@
 namespace rankwise::tcp {
 
 /// Connects when there is something to send, and again after the connection has ended. It never
-/// blocks, and drops what it cannot deliver, because the protocol repeats its messages. It must
-/// live until its io_context has stopped.
+/// blocks, and drops what it cannot deliver, because the protocol repeats its messages. While its
+/// io_context runs, it may be destroyed only if is_idle().
 class Outgoing {
  public:
   struct DialFailure {
@@ -45,6 +45,7 @@ class Outgoing {
   void send(Json message);
   /// Returns whether messages wait for the connection.
   bool is_dialling() const { return !waiting_.empty(); }
+  bool is_idle() const { return !is_dialling() && !connection_; }
 
  private:
   void dial();
@@ -58,7 +59,8 @@ class Outgoing {
   Target target_;
   Socket socket_;
   Timer time_limit_;
-  std::uint64_t steps_ = 0;  // Tells the latest time limit from one that has fired too late.
+  // The time limit of a step holds a weak pointer to this, and does nothing once it has expired.
+  std::shared_ptr<bool> step_;
   std::deque<Endpoint> untried_;
   DialFailure failure_;
   std::deque<Json> waiting_;

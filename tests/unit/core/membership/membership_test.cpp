@@ -55,6 +55,7 @@ struct MembershipJob {
   void deliver(const Packet& packet) {
     const auto holder = std::ranges::find(nodes, true, &Node::alive);
     Node& from = nodes[packet.from];
+    if (packet.to.empty() && only_first_holds && !nodes.front().alive) return;
     Node& to = packet.to.empty() ? *holder : nodes[std::stoi(packet.to)];
     if (!from.alive) return;
     to.alive ? to.protocol->receive(packet.message, to.clock)
@@ -89,6 +90,7 @@ struct MembershipJob {
   Decision decision(int index) const { return nodes[index].protocol->decision().value(); }
 
   Config config;
+  bool only_first_holds = false;  // As when the other processes are on other hosts.
   std::deque<Node> nodes;
   std::deque<Packet> packets;
 };
@@ -171,6 +173,27 @@ TEST_CASE("newcomers get unused ids, only at a join, and only up to max_size") {
   CHECK(job.decision(4).preemption == "rank 1 was preempted");
 }
 
+TEST_CASE("founders that have met go on without the rendezvous") {
+  MembershipJob job(5);
+  job.only_first_holds = true;
+  job.nodes[4].alive = false;
+  job.run_for(1s);
+  job.nodes[0].alive = false;
+  job.run_for(21s);
+  for (const int index : {1, 2, 3}) CHECK(job.members(index) == std::vector{1, 2, 3});
+}
+
+TEST_CASE("the members stay a quorum, however many newcomers die") {
+  MembershipJob job(2);
+  for (int i = 0; i < 3; ++i) job.add(detail::kNewcomer, job.config);
+  job.run_for(1s);
+  for (const int index : {2, 3, 4}) job.nodes[index].alive = false;
+  job.lose({}, {0, 1});
+  REQUIRE(job.members(1) == std::vector{0, 1, 2, 3});
+  job.lose({2}, {0, 1});
+  CHECK(job.members(1) == std::vector{0, 1});
+}
+
 TEST_CASE("a newcomer with another config is refused, and disturbs nobody") {
   MembershipJob job(2);
   job.run_for(0s);
@@ -195,8 +218,8 @@ std::map<int, detail::View> run_on_bad_network(std::uint32_t seed) {
     MembershipJob::Node& node = job.nodes[index];
     if (const auto kind = random() % 100; kind < 70 && !job.packets.empty()) {
       const auto packet = job.packets.begin() + static_cast<int>(random() % job.packets.size());
-      const MembershipJob::Packet copy = *packet;
-      if (kind >= 5) job.packets.erase(packet);
+      const MembershipJob::Packet copy = kind >= 5 ? std::move(*packet) : *packet;
+      if (kind >= 5) job.packets.erase(packet);  // The others arrive twice.
       if (kind < 55) job.deliver(copy);
     } else if (kind < 99) {
       node.protocol->tick(node.clock += 1ms * (random() % 1500));

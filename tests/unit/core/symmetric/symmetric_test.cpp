@@ -197,7 +197,7 @@ TEST_CASE("faults strike the calls on symmetric memory too") {
     }
     return got.values<int>()[0];
   };
-  const auto with = [&](Fault fault) {
+  const auto with = [&](const Fault& fault) {
     Config config = slow_cluster(2);
     config.sim.faults = {fault};
     return simulate(config, program);

@@ -220,6 +220,38 @@ TEST_CASE("under run(), a partition stops the calls that cross it") {
   CHECK(error.ranks == std::vector{1});
 }
 
+TEST_CASE("an update may use its world's clock, even if that world has ended") {
+  std::atomic<int> updates = 0;
+  run_elastic(elastic_world(3, {{.rank = 2, .at_call = 1}}),
+              [&](ProcessGroup& world, const Generation& generation) {
+                if (generation.number > 0) return;
+                // Rank 2 crashes last, when the others are in the commit.
+                if (world.rank() == 2) world.elapse(1s);
+                commit(world, [&] {
+                  world.elapse(1ms);
+                  if (world.now() >= 1s) ++updates;
+                });
+              });
+  CHECK(updates == 2);
+}
+
+TEST_CASE("a call within an update is refused, even if no rank is lost") {
+  const auto rank_main = [](ProcessGroup& world, const Generation& /*generation*/) {
+    commit(world, [&] { world.barrier(); });
+  };
+  CHECK_FAILS(UsageError, "call within the update", run_elastic(elastic_world(2, {}), rank_main));
+}
+
+TEST_CASE("under run(), a loss is a plain PeerError") {
+  try {
+    run(elastic_world(2, {{.rank = 1, .at_call = 1}}),
+        [](ProcessGroup& world) { world.barrier(); });
+    FAIL("nothing was thrown");
+  } catch (const PeerError& error) {
+    CHECK(typeid(error) == typeid(PeerError));
+  }
+}
+
 TEST_SUITE_END();
 
 }  // namespace

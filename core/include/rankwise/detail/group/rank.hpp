@@ -174,6 +174,9 @@ class Rank : public std::enable_shared_from_this<Rank> {
   /// call then follows it.
   Stream& entry_stream(const Device& device) { return entry_streams_.on(device); }
 
+  /// These two implement the functions of ProcessGroup. They also work in the update of a commit()
+  /// that has closed the rank, where the clock stands still.
+  std::chrono::nanoseconds now() const;
   void elapse(std::chrono::nanoseconds duration);
   /// On the simulator, returns once the other ranks' clocks have reached this rank's. It does not
   /// count as a call.
@@ -251,6 +254,8 @@ class Rank : public std::enable_shared_from_this<Rank> {
   /// Starts to count forks, if it has not yet, and returns `process_fork_depth`.
   static int fork_depth();
   [[noreturn]] void throw_unusable() const;
+  /// Returns whether the update of a commit() is running.
+  bool updating() const;
   /// Starts or moves the deadline for test(), and returns it.
   std::chrono::nanoseconds poll_deadline(Pending& pending) const;
   /// Makes the stream wait for the call, or the host if the backend cannot do that.
@@ -337,6 +342,7 @@ class Rank : public std::enable_shared_from_this<Rank> {
   std::pmr::map<std::uint64_t, std::shared_ptr<Pending>> handed_over_{&nodes_};
   std::uint64_t finished_calls_ = 0;
   bool aborted_world_ = false;
+  std::chrono::nanoseconds closed_at_{};
   /// The world's first cause, which close() saves before it destroys the backend.
   std::exception_ptr failure_;
 };

@@ -21,6 +21,10 @@ struct MembershipChange : PeerError {
 /// blames are frozen or cut off, so that becomes a MembershipChange. Any other cause is unchanged.
 std::exception_ptr timeout_as_loss(const std::exception_ptr& cause);
 
+/// Returns the error with which any other world ends for `cause`: a loss is a plain PeerError
+/// there.
+std::exception_ptr loss_as_peer_error(const std::exception_ptr& cause);
+
 /// Returns a text such as "member 3" or "members 0-2, 5".
 std::string format_members(std::vector<int> ids);
 

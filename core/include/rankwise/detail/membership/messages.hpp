@@ -92,11 +92,13 @@ struct MembershipMessage {
   std::int64_t round = 0;
   /// In a Status or a founder's Hello, the sender's report, if it has made one.
   std::optional<Report> report;
-  /// In those two, the proposal that the sender accepted last, and the round in which it did.
+  /// In those two, the proposal that the sender accepted last, and the round in which it did. In a
+  /// Prepare among the founders, `view` lists those that can take the leader's place.
   std::optional<View> view;
   std::int64_t accepted_round = -1;
-  /// In a Hello, the settings that all processes must share, and how long the sender has waited.
+  /// In a Hello, the settings that all processes must share.
   std::string settings;
+  /// In a Status or a Hello, how long the sender has waited.
   std::chrono::nanoseconds waited{};
   std::optional<Decision> end;
 };

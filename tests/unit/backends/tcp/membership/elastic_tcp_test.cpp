@@ -6,6 +6,8 @@
 #include <latch>
 
 #include "backends/tcp/tcp_job.hpp"
+#include "control/coordinator.hpp"
+#include "socket/failure.hpp"
 
 namespace rankwise::test {
 namespace {
@@ -146,6 +148,27 @@ TEST_CASE_FIXTURE(ElasticJob, "a job must start within its limits") {
               start(0, add_ranks).get());
   CHECK_FAILS(ConfigError, "elastic.max_size",
               Config::parse(R"({"elastic": {"min_size": 3, "max_size": 2}})"));
+}
+
+TEST_CASE("an error of NCCL is the loss of the ranks that are silent, if there are any") {
+  for (const int answering : {2, 3}) {
+    asio::io_context io;
+    std::exception_ptr outcome;
+    tcp::Coordinator coordinator(io, 3, 60s, {.survey = 10ms}, [&](int, const tcp::Json& message) {
+      if (message.contains("failure")) outcome = tcp::decode_error(message["failure"]);
+    });
+    coordinator.set_elastic();
+    const std::exception_ptr error = std::make_exception_ptr(BackendError("no route", {1}));
+    coordinator.receive(1, {{"failure", tcp::encode_error(error, 1)}});
+    for (int rank = 0; rank < answering; ++rank)
+      coordinator.receive(rank, {{"status", tcp::encode_status({})}});
+    tcp::run_until(io, tcp::Deadline::max(), [&] { return outcome != nullptr; });
+    if (answering == 3) {
+      CHECK_FAILS(BackendError, "no route", std::rethrow_exception(outcome));
+    } else {
+      CHECK_FAILS(detail::MembershipChange, "rank 2 was lost", std::rethrow_exception(outcome));
+    }
+  }
 }
 
 TEST_SUITE_END();
