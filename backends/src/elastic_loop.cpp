@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cstdio>
 
 #include "close_at_exit.hpp"
@@ -38,7 +39,7 @@ class MemberLoop {
   MemberResult run() {
     Decision decision = member_.client().decide({.kind = Report::Kind::Start});
     while (decision.kind == Decision::Kind::Next) {
-      first_newcomer_ = member_.view().next_id;
+      previous_ = member_.view();
       member_.enter(decision.view);
       run_generation();
       if (result_.forked) return result_;
@@ -91,7 +92,7 @@ class MemberLoop {
                                      const Generation& generation) const {
     std::vector<int> ranks;
     for (int rank = 0; generation.number > 0 && rank < std::ssize(generation.members); ++rank) {
-      if (generation.members[rank] >= first_newcomer_) ranks.push_back(rank);
+      if (generation.members[rank] >= previous_.next_id) ranks.push_back(rank);
     }
     if (ranks.empty() || holds<MembershipChange>(error) || !holds<Error>(error)) return error;
     return std::make_exception_ptr(MembershipChange(
@@ -103,11 +104,13 @@ class MemberLoop {
     const bool has_all_founders =
         generation.number == 0 && std::ssize(generation.members) == member_.view().next_id;
     if (rank.simulated() || rank.identity().rank != 0 || has_all_founders) return;
-    const std::string reason = result_.error && !result_.is_own ? text_of(result_.error) : "";
-    const std::string text = fmt::format("rankwise: generation {} has {}{}{}\n", generation.number,
-                                         format_members(generation.members),
-                                         reason.empty() ? "" : ", after this: ", reason);
-    std::fputs(text.c_str(), stderr);
+    std::vector<int> lost = generation_of(previous_).members;
+    std::erase_if(lost, [&](int id) { return std::ranges::count(generation.members, id) > 0; });
+    std::string text = fmt::format("rankwise: generation {} has {}", generation.number,
+                                   format_members(generation.members));
+    if (!lost.empty()) text += fmt::format(", without {}", format_members(lost));
+    if (result_.error && !result_.is_own) text += ", after this: " + text_of(result_.error);
+    std::fputs((text + '\n').c_str(), stderr);
   }
 
   MemberResult conclude(const Decision& decision) {
@@ -131,7 +134,7 @@ class MemberLoop {
     if (decision.bad_config) return std::make_exception_ptr(ConfigError(decision.reason));
     if (!result_.error) {
       return std::make_exception_ptr(
-          MembershipChange("the job cannot start here: " + decision.reason));
+          MembershipChange("this process cannot take part in the job: " + decision.reason));
     }
     try {
       std::rethrow_exception(result_.error);
@@ -143,7 +146,7 @@ class MemberLoop {
 
   ElasticMember member_;
   const ElasticMain& rank_main_;
-  int first_newcomer_ = 0;  // The lowest id that the generation before had not used.
+  View previous_;  // The generation before the current one.
   MemberResult result_;
 };
 

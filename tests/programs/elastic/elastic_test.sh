@@ -97,9 +97,9 @@ unfit_newcomer() {
   # shellcheck disable=SC2016  # The ranks' shells expand these.
   starts "$bin/rankwise" run -n 2 --elastic --config world.json sh -c \
     '[ "$RANK" = 1 ] || RANKWISE_JOIN=1 RANKWISE_PROCESS=9 "$0" & exec "$0"' "$bin/elastic_program_on_double"
-  awaits 'generation 2 has members 0-1, after this: rank 2 '
+  awaits 'too few GPUs'
+  awaits 'generation 2 has members 0-1, without member 2'
   finishes 2
-  says 'too few GPUs'
 }
 
 # freezes PROCESS SURVIVORS...: it is dropped, and fails alone when it wakes.

@@ -15,7 +15,8 @@ namespace rankwise::train {
 namespace {
 
 constexpr std::string_view kWaysOut =
-    "hint: resume from it with load_latest(), or name another folder";
+    "hint: resume from it with load_latest(), or name another folder; an ElasticState resumes if "
+    "you pass it the Checkpoints";
 constexpr std::string_view kSecondFolder =
     "hint: if it is this run's second folder, such as one for its best model, call load_latest({}) "
     "on it, which loads nothing";

@@ -39,6 +39,7 @@ std::vector<RankConnections> connect_threads(const Config& config) {
     contexts.push_back(ranks.back().io.get());
   }
   connect_controls(ranks, config);
+  if (config.generation) ranks.front().control->set_elastic();  // A generation of one member.
   std::vector<std::unique_ptr<Dialer>> dialers =
       make_thread_dialers(contexts, hosts, config.tcp.shared_memory, config.timeout);
   for (RankConnections& rank : ranks) rank.dialer = std::move(dialers[rank.rank]);

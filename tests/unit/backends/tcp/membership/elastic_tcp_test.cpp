@@ -8,6 +8,7 @@
 #include "backends/tcp/tcp_job.hpp"
 #include "control/coordinator.hpp"
 #include "socket/failure.hpp"
+#include "socket/message.hpp"
 
 namespace rankwise::test {
 namespace {
