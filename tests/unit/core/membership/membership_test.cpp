@@ -206,33 +206,37 @@ TEST_CASE("a newcomer with another config is refused, and disturbs nobody") {
   CHECK_FALSE(job.nodes[0].protocol->why_generation_ended());
 }
 
+/// Delivers, repeats or loses one message, or lets a clock jump, or reports a false death.
+void make_random_move(MembershipJob& job, std::mt19937& random) {
+  MembershipJob::Node& node = job.nodes[random() % job.nodes.size()];
+  if (const auto kind = random() % 100; kind < 70 && !job.packets.empty()) {
+    const auto packet = job.packets.begin() + static_cast<int>(random() % job.packets.size());
+    const MembershipJob::Packet copy = kind >= 5 ? std::move(*packet) : *packet;
+    if (kind >= 5) job.packets.erase(packet);
+    if (kind < 55) job.deliver(copy);
+  } else if (kind < 99) {
+    node.protocol->tick(node.clock += 1ms * (random() % 1500));
+  } else {
+    node.protocol->refused(std::to_string(random() % job.nodes.size()), node.clock);
+  }
+}
+
 /// Makes random moves, and returns the view that each generation got.
 std::map<int, detail::View> run_on_bad_network(std::uint32_t seed) {
   std::mt19937 random(seed);
   const int size = 2 + static_cast<int>(seed % 4);
   MembershipJob job(size);
   std::map<int, detail::View> views;
-  for (int move = 0; move < 400; ++move) {
-    const int index = static_cast<int>(random() % size);
-    const int other = static_cast<int>(random() % size);
-    MembershipJob::Node& node = job.nodes[index];
-    if (const auto kind = random() % 100; kind < 70 && !job.packets.empty()) {
-      const auto packet = job.packets.begin() + static_cast<int>(random() % job.packets.size());
-      const MembershipJob::Packet copy = kind >= 5 ? std::move(*packet) : *packet;
-      if (kind >= 5) job.packets.erase(packet);  // The others arrive twice.
-      if (kind < 55) job.deliver(copy);
-    } else if (kind < 99) {
-      node.protocol->tick(node.clock += 1ms * (random() % 1500));
-    } else {
-      node.protocol->refused(std::to_string(other), node.clock);
-    }
+  for (int move = 0; move < 500; ++move) {
+    make_random_move(job, random);
     for (int each = 0; each < size; ++each) {
       const std::optional<Decision> decision = job.nodes[each].protocol->decision();
       if (!decision || decision->kind != Decision::Kind::Next) continue;
       const detail::View& view = decision->view;
       if (views.try_emplace(view.number, view).first->second != view)
         FAIL("seed " << seed << " gave generation " << view.number << " two views");
-      if (random() % 4 == 0) job.report(each, {.kind = Report::Kind::Change, .blamed = {other}});
+      const int blamed = static_cast<int>(random() % size);
+      if (random() % 4 == 0) job.report(each, {.kind = Report::Kind::Change, .blamed = {blamed}});
     }
   }
   return views;
