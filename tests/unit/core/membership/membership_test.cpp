@@ -57,7 +57,7 @@ struct MembershipJob {
     Node& from = nodes[packet.from];
     if (packet.to.empty() && only_first_holds && !nodes.front().alive) return;
     Node& to = packet.to.empty() ? *holder : nodes[std::stoi(packet.to)];
-    if (!from.alive) return;
+    if (!from.alive || is_lost(packet)) return;
     to.alive ? to.protocol->receive(packet.message, to.clock)
              : from.protocol->refused(packet.to, from.clock);
   }
@@ -91,6 +91,7 @@ struct MembershipJob {
 
   Config config;
   bool only_first_holds = false;  // As when the other processes are on other hosts.
+  std::function<bool(const Packet&)> is_lost = [](const Packet&) { return false; };
   std::deque<Node> nodes;
   std::deque<Packet> packets;
 };
@@ -140,6 +141,28 @@ TEST_CASE("a timeout that all members survive drops the one that is blamed most"
   job.lose({3}, {0});
   job.lose({0}, {1, 2, 3});
   CHECK(job.members(1) == std::vector{1, 2, 3});
+}
+
+TEST_CASE("a generation that only its leader knows of is not replaced by another") {
+  MembershipJob job(3);
+  job.run_for(0s);
+  job.is_lost = [](const MembershipJob::Packet& packet) {
+    return packet.from == 2 || packet.to == "2" ||
+           packet.message.kind == detail::MembershipMessage::Kind::Decided;
+  };
+  job.lose({2}, {0, 1});
+  while (job.members(0).empty()) job.run_for(100ms);
+  REQUIRE(job.members(0) == std::vector{0, 1});
+  REQUIRE(job.members(1).empty());
+
+  // Now the network has rank 0 on the other side, and the other two are a quorum.
+  job.is_lost = [](const MembershipJob::Packet& packet) {
+    return packet.from == 0 || packet.to == "0";
+  };
+  job.lose({0}, {2});
+  job.run_for(10s);
+  CHECK(job.members(1) == std::vector{0, 1});
+  CHECK(job.decision(2).kind == Decision::Kind::Dropped);
 }
 
 TEST_CASE("the commits that count are those that all survivors have entered") {
