@@ -35,7 +35,7 @@ class AbandonedSaves {
   void add(std::shared_ptr<PendingSave> save) {
     save->set_patience(kPatience);
     const RunFolder* run = save->run();
-    saves_.push_back({run != nullptr ? run->shared_from_this() : nullptr, std::move(save)});
+    saves_.push_back({run != nullptr ? run->weak_from_this().lock() : nullptr, std::move(save)});
   }
 
   /// Waits for this member's share of each save.
