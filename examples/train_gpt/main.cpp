@@ -20,17 +20,25 @@ using namespace rankwise;
 using gpt::Job;
 using gpt::Options;
 
+/// An elastic job fits its mesh to the world, and leaves the surplus ranks without a worker.
+void make_worker(std::optional<gpt::Worker>& worker, const ProcessGroup& world, bool is_elastic,
+                 const Job& job) {
+  if (!is_elastic) {
+    worker.emplace(world, job.config.mesh, job);
+    return;
+  }
+  const gpt::Axes axes = gpt::fitted(job.config.mesh, world.size(), job.options.micro_batches);
+  if (const auto group = train::without_spares(world, gpt::ranks_of(axes)))
+    worker.emplace(*group, axes, job);
+}
+
 /// What each rank runs, once in each generation. Rank 0 returns the result.
 gpt::Result train_rank(const ProcessGroup& world, const std::optional<Generation>& generation,
                        const Job& job) {
   using Origin = train::ElasticState::Origin;
   const Options& options = job.options;
-  const gpt::Axes axes = generation
-                             ? gpt::fitted(job.config.mesh, world.size(), options.micro_batches)
-                             : job.config.mesh;
   std::optional<gpt::Worker> worker;  // A spare has none.
-  if (const auto group = generation ? train::without_spares(world, gpt::ranks_of(axes)) : world)
-    worker.emplace(*group, axes, job);
+  make_worker(worker, world, generation.has_value(), job);
 
   train::State state = worker ? worker->state() : train::State();
   const auto checkpoints = checkpoints_in(world, options.checkpoint);
