@@ -184,9 +184,9 @@ RankConnections connect_process(const Config& config, const detail::RendezvousIn
   });
   try {
     return Rendezvous(config, rendezvous, network).run();
-  } catch (const detail::MembershipChange& loss) {
+  } catch (const detail::MembershipChange&) {
     if (config.generation) throw;
-    throw PeerError(loss.what(), loss.ranks());
+    std::rethrow_exception(detail::loss_as_peer_error(std::current_exception()));
   } catch (const Json::exception& error) {
     throw protocol_error(0, fmt::format("a malformed roster ({})", error.what()));
   }

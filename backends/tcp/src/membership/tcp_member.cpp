@@ -161,7 +161,7 @@ class TcpMember final : public detail::MembershipClient {
 
   void tick() {
     rendezvous_failure_ = network_.rendezvous_failure();
-    if (view_.number < 0) {
+    if (view_.number < 0 && membership_.takes_part()) {
       for (const int id : file_.read_deaths()) membership_.founder_died(id, protocol_time());
     }
     if (membership_.needs_ticks()) membership_.tick(protocol_time());
