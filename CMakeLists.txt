@@ -18,6 +18,7 @@ include(cmake/Conda.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/CudaStandard.cmake)
 include(cmake/Targets.cmake)
+include(cmake/Unity.cmake)
 
 find_package(Boost 1.74 CONFIG REQUIRED)
 find_package(CLI11 2 REQUIRED)

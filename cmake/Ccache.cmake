@@ -11,7 +11,8 @@ if(RANKWISE_CCACHE AND RANKWISE_CCACHE_PROGRAM)
   # namespace keeps out what other builds have stored by that output.
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_DEPEND=1
     CCACHE_NAMESPACE=rankwise CCACHE_SLOPPINESS=pch_defines,time_macros ${RANKWISE_CCACHE_PROGRAM})
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")  # A fresh clone has other times, and the same headers.
-    add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
+  add_compile_options(-fdebug-prefix-map=${PROJECT_SOURCE_DIR}=.)  # Run a debugger from the root.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")  # Its precompiled headers hold absolute paths.
+    set(CMAKE_DISABLE_PRECOMPILE_HEADERS ON)
   endif()
 endif()

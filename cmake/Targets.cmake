@@ -1,28 +1,5 @@
 # The functions that declare Rankwise's own targets. None of their settings reaches a user's targets.
 
-# Most of a source's compile time goes to the libraries' headers, so several sources are compiled
-# as one unit. A unit for each folder is quickest after a change, and one for each target is
-# quickest from scratch. -DCMAKE_UNITY_BUILD=OFF compiles each source by itself.
-set(RANKWISE_UNITY target CACHE STRING "What is compiled as one unit: a target, or a folder")
-function(rankwise_unity_build target)
-  if(DEFINED CMAKE_UNITY_BUILD)
-    return()
-  endif()
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  if(RANKWISE_UNITY STREQUAL "folder")
-    set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
-    get_target_property(sources ${target} SOURCES)
-    foreach(source IN LISTS sources)
-      cmake_path(GET source PARENT_PATH folder)
-      string(MAKE_C_IDENTIFIER "in_${folder}" group)
-      set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
-    endforeach()
-  elseif(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    # On a large unit, g++ spends up to a tenth of its time collecting garbage. Let it use 1 GB first.
-    target_compile_options(${target} PRIVATE --param=ggc-min-heapsize=1000000)
-  endif()
-endfunction()
-
 function(rankwise_compile_options target)
   target_compile_features(${target} PUBLIC cxx_std_20)
   target_compile_options(${target} PRIVATE

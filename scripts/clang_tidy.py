@@ -3,8 +3,9 @@
     clang_tidy.py BUILD_FOLDER UNIT...
 
 A pass is remembered under a hash of all that decides it: clang-tidy's version and settings, the
-compile command, and the text of the unit with every header that it includes. The hashes are empty
-files in ~/.cache/rankwise/clang-tidy, which is safe to delete.
+compile command, and the text of the unit with every header that it includes. The clone's own path
+is left out, so clones share their passes. The hashes are empty files in
+~/.cache/rankwise/clang-tidy, which is safe to delete.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ from pathlib import Path
 FLAGS = ["-DFMT_CONSTEVAL=", "-Wno-unknown-warning-option"]
 # The analyzer allocates heavily, and is faster with mimalloc.
 ENVIRONMENT = os.environ | {"LD_PRELOAD": "libmimalloc.so", "MIMALLOC_LARGE_OS_PAGES": "1"}
+ROOT = Path(__file__).resolve().parent.parent
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rankwise/clang-tidy"
 
 
@@ -28,10 +30,10 @@ def hash_inputs(tidy: list[str], entry: dict[str, str]) -> str:
     # Unlike plain -E, this keeps comments and macros, which some checks read.
     preprocess = ["clang++-22", *shlex.split(entry["command"])[1:], *FLAGS]
     preprocess += ["-w", "-E", "-frewrite-includes", "-o", "-"]
-    digest = hashlib.sha256(repr([tidy, entry]).encode())
+    inputs = repr([tidy, entry]).encode()
     for command in ([*tidy, "--version"], [*tidy, "--dump-config"], preprocess):
-        digest.update(subprocess.check_output(command, cwd=entry["directory"]))
-    return digest.hexdigest()
+        inputs += subprocess.check_output(command, cwd=entry["directory"])
+    return hashlib.sha256(inputs.replace(bytes(ROOT), b"")).hexdigest()
 
 
 def passes(build: Path, entry: dict[str, str]) -> bool:

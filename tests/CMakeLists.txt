@@ -30,9 +30,11 @@ rankwise_compile_options(test_reference)
 target_link_libraries(test_reference PUBLIC rankwise::rankwise)
 target_compile_options(test_reference PRIVATE -O2)
 
-add_library(test_support OBJECT support/main.cpp support/worlds.cpp
+add_library(test_support OBJECT support/main.cpp support/source_tree.cpp support/worlds.cpp
   ${PROJECT_SOURCE_DIR}/examples/own_backend/mailbox.cpp)
 rankwise_compile_options(test_support)
+set_source_files_properties(support/source_tree.cpp PROPERTIES
+  COMPILE_OPTIONS -DRANKWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_include_directories(test_support
   PUBLIC support PRIVATE ${PROJECT_SOURCE_DIR}/examples/own_backend)
 target_link_libraries(test_support PUBLIC gpu_double test_reference rankwise::sim doctest::doctest)
@@ -178,7 +180,6 @@ rankwise_test_program(unit_tests
   ${PROJECT_SOURCE_DIR}/examples/support/dataset.cpp)
 target_include_directories(unit_tests PRIVATE unit
   ${PROJECT_SOURCE_DIR}/backends/tcp/src ${PROJECT_SOURCE_DIR}/examples/support)
-target_compile_definitions(unit_tests PRIVATE RANKWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 target_link_libraries(unit_tests PRIVATE rankwise_tools rankwise::tcp Boost::headers dlpack::dlpack
   nlohmann_json::nlohmann_json OpenSSL::Crypto rapidcheck test_gpu_programs ZLIB::ZLIB)
 set(suites config elastic fuzz gpu property random_programs sim tcp timing)
@@ -217,7 +218,6 @@ rankwise_test_program(training_tests
   unit/train/sharded/sharding_test.cpp
   unit/train/tensor_parallel/tensor_parallel_test.cpp)
 target_include_directories(training_tests PRIVATE unit ${PROJECT_SOURCE_DIR}/train/src)
-target_compile_definitions(training_tests PRIVATE RANKWISE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 set(watched_disk LINKER:--wrap=write,--wrap=fsync,--wrap=rename)  # See unit/train/checkpoint/disk.hpp.
 target_link_options(training_tests PRIVATE ${watched_disk})
 foreach(backend sim sim-virtual tcp nccl)

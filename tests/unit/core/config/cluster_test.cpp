@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "scratch.hpp"
+#include "source_tree.hpp"
 #include "testing.hpp"
 
 namespace rankwise::test {
@@ -15,7 +16,7 @@ TEST_CASE("the presets are the files of configs/clusters, and h100 is the defaul
                                                        "gh200", "aws-p5", "pcie5", "ethernet"});
   for (const std::string& name : Cluster::presets()) {
     const Cluster preset = Cluster::preset(name);
-    CHECK(preset == Cluster::load(RANKWISE_SOURCE_DIR "/configs/clusters/" + name + ".json"));
+    CHECK(preset == Cluster::load(source_path("configs/clusters/" + name + ".json")));
     CHECK(preset == Cluster::parse(preset.to_json()));
   }
   CHECK(Config().sim.cluster == Cluster::preset("h100"));

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "scratch.hpp"
+#include "source_tree.hpp"
 #include "testing.hpp"
 
 namespace rankwise::test {
@@ -118,7 +119,7 @@ int check_node(const Schema& root, Schema node, const KeyPath& place) {
 }
 
 TEST_CASE("the schema is in step with the parser") {
-  const Schema root = Schema::parse(contents_of(RANKWISE_SOURCE_DIR "/configs/schema.json"));
+  const Schema root = Schema::parse(contents_of(source_path("configs/schema.json")));
   CHECK(check_node(root, root, KeyPath()) > 80);
 }
 

@@ -6,6 +6,7 @@
 
 #include "core/trace/traced.hpp"
 #include "rankwise/detail/util/lock_file.hpp"
+#include "source_tree.hpp"
 
 namespace rankwise::test {
 namespace {
@@ -63,7 +64,7 @@ TEST_CASE("a trace is written through a symbolic link, whether or not its target
 
 TEST_CASE("a trace that does not say how its run ended is kept") {
   const Traced config(slow_cluster(1));
-  const std::string stored = RANKWISE_SOURCE_DIR "/tests/stored/trace-v1.json";
+  const std::string stored = source_path("tests/stored/trace-v1.json");
   std::filesystem::copy_file(stored, config.trace);
   run(config, [](ProcessGroup&) {});
   CHECK(contents_of(config.scratch / "run.attempt-1.json") == contents_of(stored));

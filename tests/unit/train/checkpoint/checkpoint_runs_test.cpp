@@ -7,6 +7,7 @@
 #include <future>
 
 #include "checkpoint/folder_lock.hpp"
+#include "source_tree.hpp"
 #include "train/checkpoint/disk.hpp"
 #include "train/checkpoint/stored.hpp"
 
@@ -116,7 +117,7 @@ TEST_CASE("members that name different folders are told so") {
 TEST_CASE("a folder of release 0.1.0 resumes, and is pruned") {
   const Scratch scratch;
   const fs::path folder = scratch / "run";
-  const fs::path stored = RANKWISE_SOURCE_DIR "/tests/stored/checkpoint-v1/000001-step-3";
+  const fs::path stored = source_path("tests/stored/checkpoint-v1/000001-step-3");
   fs::create_directories(folder / "partial-0123456789abcdef");
   for (const char* name : {"000001-step-2", "000002-step-3"}) fs::copy(stored, folder / name);
   another_run([&](ProcessGroup& world) { resume_and_save(world, folder, 4); });

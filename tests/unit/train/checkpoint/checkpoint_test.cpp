@@ -1,6 +1,7 @@
 // Tests saving and loading checkpoints: resuming on other worlds, the stored format of version 1,
 // replicas, pruning, and states that do not match.
 
+#include "source_tree.hpp"
 #include "train/checkpoint/stored.hpp"
 #include "train/matrices.hpp"
 
@@ -77,7 +78,7 @@ TEST_CASE("a run resumed on any world has the bits of the unbroken one") {
 // tests/stored/checkpoint-v1 is trained_to(4, ..., 3, ...). It must never be written again.
 TEST_CASE("a checkpoint of format version 1 resumes") {
   const Scratch scratch;
-  const fs::path stored = RANKWISE_SOURCE_DIR "/tests/stored/checkpoint-v1";
+  const fs::path stored = source_path("tests/stored/checkpoint-v1");
   CHECK(trained_to(3, stored, 3, scratch / "a") ==
         trained_to(1, scratch / "none", 3, scratch / "b"));
   CHECK(trained_to(3, stored, 6, scratch / "a") ==
