@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "rankwise/detail/diagnosis/call_errors.hpp"
+#include "rankwise/detail/never_destroyed.hpp"
 #include "rankwise/detail/util/process_exit.hpp"
 
 namespace rankwise::detail {
@@ -30,11 +31,7 @@ struct RanksToClose {
   std::atomic<bool> finisher_failed = false;
 };
 
-/// The object is never destroyed, because the handler runs after the destructors of statics.
-RanksToClose& ranks_to_close() {
-  static auto* const list = new RanksToClose();
-  return *list;
-}
+RanksToClose& ranks_to_close() { return never_destroyed<RanksToClose>(); }
 
 /// Finishes the background work of a rank that exit() does not close.
 void finish_unclosed(const std::shared_ptr<Rank>& rank, RanksToClose& list) {

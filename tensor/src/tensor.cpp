@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "rankwise/detail/driver.hpp"
+#include "rankwise/detail/never_destroyed.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 
@@ -86,11 +87,7 @@ void* Tensor::host_data(DType as, bool writable, Here site) const {
   return data_;
 }
 
-const std::string& Tensor::no_name() {
-  // It is never destroyed, because a program's static tensors may outlive this file's statics.
-  static const auto* const kEmpty = new std::string;
-  return *kEmpty;
-}
+const std::string& Tensor::no_name() { return detail::never_destroyed<const std::string>(); }
 
 Tensor Tensor::reshape(Shape shape) const {
   if (count_elements(shape, dtype_) != numel_) {

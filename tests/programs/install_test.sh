@@ -43,6 +43,9 @@ for _ in {1..20}; do # Some orders of the threads are rare.
   exits 0 rankwise run --config configs/sim4.json -- tsan/app
   says 'sum = 10' 4
 done
+cp "$source_tree/tests/programs/tsan_program.cpp" app.cpp
+exits 0 cmake --build tsan --target app
+exits 0 tsan/app
 
 cd "$scratch"
 exits 0 cpack --config "$build_tree/CPackConfig.cmake" -B archive

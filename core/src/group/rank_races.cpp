@@ -7,6 +7,7 @@
 #include "rankwise/detail/driver.hpp"
 #include "rankwise/detail/group/local_access.hpp"
 #include "rankwise/detail/group/memory_in_flight.hpp"
+#include "rankwise/detail/never_destroyed.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {
@@ -17,11 +18,7 @@ struct AllMemoryInFlight {
   std::set<const MemoryInFlight*> records;
 };
 
-AllMemoryInFlight& all_memory_in_flight() {
-  // It is never destroyed, because a program's static Process may outlive this file's statics.
-  static auto* const all = new AllMemoryInFlight;
-  return *all;
-}
+AllMemoryInFlight& all_memory_in_flight() { return never_destroyed<AllMemoryInFlight>(); }
 
 void check_local_access(const Tensor& tensor, bool written, std::string_view what,
                         const CallSite& site) {

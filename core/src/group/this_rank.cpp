@@ -12,6 +12,7 @@
 #include "group/member.hpp"
 #include "rankwise/detail/group/memory_in_flight.hpp"
 #include "rankwise/detail/group/process_identity.hpp"
+#include "rankwise/detail/never_destroyed.hpp"
 
 namespace rankwise {
 namespace {
@@ -28,12 +29,7 @@ struct ProcessIdentities {
   std::vector<const ProcessIdentity*> latest_first;
 };
 
-ProcessIdentities& process_identities() {
-  // The list is never destroyed, because a program's static Process may outlive this file's
-  // statics.
-  static auto* const all = new ProcessIdentities;
-  return *all;
-}
+ProcessIdentities& process_identities() { return detail::never_destroyed<ProcessIdentities>(); }
 
 Identity current_identity() {
   return thread_identity != nullptr ? *thread_identity : ProcessIdentity::current();

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <set>
 
+#include "rankwise/detail/never_destroyed.hpp"
 #include "rankwise/preemption.hpp"
 
 namespace rankwise::detail {
@@ -23,11 +24,7 @@ struct ExitState {
   std::atomic<std::terminate_handler> previous = nullptr;
 };
 
-/// The object is never destroyed, because ranks may end while exit() runs.
-ExitState& exit_state() {
-  static auto* const state = new ExitState();
-  return *state;
-}
+ExitState& exit_state() { return never_destroyed<ExitState>(); }
 
 bool terminates_for_preemption() {
   const std::exception_ptr cause = std::current_exception();

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "rankwise/detail/never_destroyed.hpp"
 #include "rankwise/detail/trace/flush.hpp"
 
 namespace rankwise::detail {
@@ -27,11 +28,7 @@ struct OpenWriters {
   std::atomic<pid_t> latest_process = 0;
 };
 
-/// The list is never destroyed, because a static Process may outlive any other static object.
-OpenWriters& open_writers() {
-  static auto* const writers = new OpenWriters;
-  return *writers;
-}
+OpenWriters& open_writers() { return never_destroyed<OpenWriters>(); }
 
 void add_open_writer(TraceWriter* writer) {
   [[maybe_unused]] static const int registered = std::atexit(flush_open_traces);

@@ -10,6 +10,7 @@
 #include "rankwise/detail/cuda.hpp"
 #include "rankwise/detail/memory.hpp"
 #include "rankwise/detail/memory_table.hpp"
+#include "rankwise/detail/never_destroyed.hpp"
 #include "rankwise/detail/release.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
@@ -180,11 +181,7 @@ class CudaDriver final : public Driver {
 
 }  // namespace
 
-Driver& cuda_driver() {
-  // It is never destroyed, because a program's static tensors may outlive this file's statics.
-  static auto* const driver = new CudaDriver;
-  return *driver;
-}
+Driver& cuda_driver() { return never_destroyed<CudaDriver>(); }
 
 Stream high_priority_stream(const Device& gpu) {
   return new_cuda_stream(gpu, /*high_priority=*/true);

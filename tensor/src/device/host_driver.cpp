@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "device/drivers.hpp"
+#include "rankwise/detail/never_destroyed.hpp"
 
 namespace rankwise::detail {
 namespace {
@@ -94,11 +95,7 @@ class HostDriver final : public Driver {
 
 }  // namespace
 
-Driver& host_driver() {
-  // It is never destroyed, because a program's static tensors may outlive this file's statics.
-  static auto* const driver = new HostDriver;
-  return *driver;
-}
+Driver& host_driver() { return never_destroyed<HostDriver>(); }
 
 bool set_awaited_event(const Event& host_event, Event awaited) {
   HostEvent* state = host_event_of(host_event);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "rankwise/detail/cuda.hpp"
+#include "rankwise/detail/never_destroyed.hpp"
 #include "rankwise/detail/release.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
@@ -24,13 +25,7 @@ struct DriverLockState {
   int holders = 0;
 };
 
-DriverLockState& driver_lock_state() {
-  static auto* const state =
-      // The state is never destroyed, because a program's static tensors may be freed after
-      // our own statics.
-      new DriverLockState;
-  return *state;
-}
+DriverLockState& driver_lock_state() { return never_destroyed<DriverLockState>(); }
 
 /// The objects whose graphs are gone, by GPU. CUDA reports that on a thread which may not call
 /// CUDA, so they wait here for a thread that may. Like the graphs, they can outlive any world.
@@ -39,10 +34,7 @@ struct AfterGraphs {
   std::map<int, std::vector<std::shared_ptr<void>>> objects;
 };
 
-AfterGraphs& after_graphs() {
-  static auto* const state = new AfterGraphs;
-  return *state;
-}
+AfterGraphs& after_graphs() { return never_destroyed<AfterGraphs>(); }
 
 template <class Free>
 void free_or_keep(const Device& gpu, const Free& free) {

@@ -14,6 +14,8 @@
 #include <mutex>
 #include <optional>
 
+#include "rankwise/detail/never_destroyed.hpp"
+
 namespace rankwise::tcp {
 namespace {
 
@@ -22,11 +24,7 @@ struct OwnSockets {
   std::map<int, ino_t> inodes;  // By descriptor.
 };
 
-/// The object is never destroyed, because an exit handler may still fork.
-OwnSockets& own_sockets() {
-  static auto* const sockets = new OwnSockets();
-  return *sockets;
-}
+OwnSockets& own_sockets() { return detail::never_destroyed<OwnSockets>(); }
 
 std::optional<ino_t> socket_inode(int descriptor) {
   struct stat status{};
