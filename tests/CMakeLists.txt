@@ -135,11 +135,11 @@ rankwise_test_program(unit_tests
   unit/backends/nccl/early_launch_test.cpp unit/backends/nccl/gpu_failure_test.cpp
     unit/backends/nccl/stream_test.cpp
   unit/backends/tcp/fuzz_wire_test.cpp
-  unit/backends/tcp/bootstrap/addresses_test.cpp unit/backends/tcp/bootstrap/crypto_test.cpp
-    unit/backends/tcp/bootstrap/rendezvous_test.cpp unit/backends/tcp/bootstrap/secret_file_test.cpp
+  unit/backends/tcp/bootstrap/addresses_test.cpp unit/backends/tcp/bootstrap/rendezvous_test.cpp
   unit/backends/tcp/control/survey_test.cpp
   unit/backends/tcp/data/link_test.cpp unit/backends/tcp/data/transport_test.cpp
   unit/backends/tcp/dial/first_use_test.cpp unit/backends/tcp/dial/process_dialer_test.cpp
+  unit/backends/tcp/handshake/crypto_test.cpp unit/backends/tcp/handshake/secret_file_test.cpp
   unit/backends/tcp/membership/elastic_tcp_test.cpp
   unit/backends/tcp/socket/failure_test.cpp unit/backends/tcp/socket/shared_segment_test.cpp
   unit/cli/calibrate/calibrate_test.cpp

@@ -1,19 +1,20 @@
 rankwise_library(tcp
-  src/descriptor_limit.cpp src/tcp.cpp src/tcp_rank.cpp
-  src/bootstrap/addresses.cpp src/bootstrap/bootstrap_root.cpp src/bootstrap/connector.cpp
-    src/bootstrap/enrolment.cpp src/bootstrap/handshake.cpp src/bootstrap/handshake_acceptor.cpp
+  src/tcp.cpp src/tcp_rank.cpp
+  src/bootstrap/addresses.cpp src/bootstrap/bootstrap_root.cpp src/bootstrap/enrolment.cpp
     src/bootstrap/loopback.cpp src/bootstrap/rendezvous.cpp src/bootstrap/roster.cpp
-    src/bootstrap/secret_file.cpp src/bootstrap/torch_store.cpp
-  src/control/control.cpp src/control/coordinator.cpp src/control/message_socket.cpp
-    src/control/stalled_links.cpp src/control/status.cpp src/control/survey.cpp
+    src/bootstrap/torch_store.cpp
+  src/control/control.cpp src/control/coordinator.cpp src/control/stalled_links.cpp
+    src/control/status.cpp src/control/survey.cpp
   src/data/connection_table.cpp src/data/link.cpp src/data/progress_engine.cpp
     src/data/request_transfers.cpp src/data/shared_memory_transport.cpp src/data/socket_transport.cpp
   src/dial/outgoing_dial.cpp src/dial/process_dialer.cpp src/dial/thread_dialer.cpp
+  src/handshake/connector.cpp src/handshake/handshake.cpp src/handshake/handshake_acceptor.cpp
+    src/handshake/secret_file.cpp
   src/membership/member_network.cpp src/membership/membership_file.cpp src/membership/outgoing.cpp
     src/membership/tcp_member.cpp src/membership/wire.cpp
-  src/socket/close_on_fork.cpp src/socket/failure.cpp src/socket/message.cpp
-    src/socket/rank_runs.cpp src/socket/shared_segment.cpp src/socket/sockets.cpp
-    src/socket/unix_sockets.cpp)
+  src/socket/close_on_fork.cpp src/socket/descriptor_limit.cpp src/socket/failure.cpp
+    src/socket/message.cpp src/socket/message_socket.cpp src/socket/rank_runs.cpp
+    src/socket/shared_segment.cpp src/socket/sockets.cpp src/socket/unix_sockets.cpp)
 target_link_libraries(rankwise_tcp
   PUBLIC rankwise::core
   PRIVATE OpenSSL::Crypto

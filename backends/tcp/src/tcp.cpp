@@ -8,8 +8,8 @@
 #include <bit>
 
 #include "bootstrap/rank_connections.hpp"
-#include "bootstrap/secret_file.hpp"
-#include "descriptor_limit.hpp"
+#include "handshake/secret_file.hpp"
+#include "socket/descriptor_limit.hpp"
 #include "tcp_rank.hpp"
 
 namespace rankwise::tcp {

@@ -1,5 +1,5 @@
 // This header chooses the addresses on which a rank listens, and those that it tells other ranks to
-// connect to. Only the bootstrap and its tests use it. The functions learn about the host only
+// connect to. The functions learn about the host only
 // through a Network, so tests can supply a made-up one.
 
 #pragma once

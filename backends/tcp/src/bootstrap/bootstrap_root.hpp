@@ -9,7 +9,7 @@
 #include <string>
 
 #include "bootstrap/addresses.hpp"
-#include "bootstrap/connector.hpp"
+#include "handshake/connector.hpp"
 
 namespace rankwise::tcp {
 

@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "bootstrap/handshake_acceptor.hpp"
+#include "handshake/handshake_acceptor.hpp"
 #include "rankwise/detail/backend/compare_configs.hpp"
 #include "rankwise/detail/diagnosis/call_errors.hpp"
 #include "rankwise/detail/util/units.hpp"

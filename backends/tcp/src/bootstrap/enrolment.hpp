@@ -8,8 +8,8 @@
 #include <memory>
 #include <string>
 
-#include "bootstrap/handshake.hpp"
 #include "bootstrap/roster.hpp"
+#include "handshake/handshake.hpp"
 #include "socket/sockets.hpp"
 
 namespace rankwise::tcp {

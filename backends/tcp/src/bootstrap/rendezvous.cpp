@@ -17,9 +17,9 @@
 
 #include "bootstrap/bootstrap_root.hpp"
 #include "bootstrap/enrolment.hpp"
-#include "bootstrap/handshake.hpp"
 #include "bootstrap/rank_connections.hpp"
 #include "dial/process_dialer.hpp"
+#include "handshake/handshake.hpp"
 #include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/diagnosis/running_clock.hpp"
 #include "rankwise/detail/util/stoppable_thread.hpp"

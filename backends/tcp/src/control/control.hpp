@@ -10,7 +10,7 @@
 #include <optional>
 
 #include "control/coordinator.hpp"
-#include "control/message_socket.hpp"
+#include "socket/message_socket.hpp"
 
 namespace rankwise::tcp {
 

@@ -1,6 +1,6 @@
 // This header defines the wire format of the data connections. Link builds and interprets
 // frames, and a Transport moves their bytes. A change here also needs a new protocol version
-// in bootstrap/handshake.cpp.
+// in handshake/handshake.cpp.
 
 #pragma once
 

@@ -9,7 +9,7 @@
 
 #include <boost/asio/read.hpp>
 
-#include "bootstrap/connector.hpp"
+#include "handshake/connector.hpp"
 #include "socket/close_on_fork.hpp"
 #include "socket/failure.hpp"
 #include "socket/message.hpp"

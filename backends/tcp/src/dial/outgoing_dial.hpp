@@ -13,8 +13,8 @@
 #include <string>
 #include <vector>
 
-#include "bootstrap/handshake.hpp"
 #include "dial/dialer.hpp"
+#include "handshake/handshake.hpp"
 
 namespace rankwise::tcp {
 

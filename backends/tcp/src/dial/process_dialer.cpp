@@ -5,8 +5,8 @@
 
 #include <map>
 
-#include "bootstrap/handshake_acceptor.hpp"
 #include "dial/outgoing_dial.hpp"
+#include "handshake/handshake_acceptor.hpp"
 #include "socket/unix_sockets.hpp"
 
 namespace rankwise::tcp {

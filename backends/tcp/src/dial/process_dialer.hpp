@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "bootstrap/addresses.hpp"
-#include "bootstrap/handshake.hpp"
 #include "bootstrap/roster.hpp"
 #include "dial/dialer.hpp"
+#include "handshake/handshake.hpp"
 
 namespace rankwise::tcp {
 

@@ -8,7 +8,7 @@
 #include <boost/asio/ip/udp.hpp>
 #include <boost/asio/post.hpp>
 
-#include "bootstrap/connector.hpp"
+#include "handshake/connector.hpp"
 #include "rankwise/detail/membership/membership.hpp"
 #include "rankwise/detail/util/units.hpp"
 #include "rankwise/errors.hpp"

@@ -11,7 +11,7 @@
 #include <optional>
 
 #include "bootstrap/addresses.hpp"
-#include "bootstrap/handshake_acceptor.hpp"
+#include "handshake/handshake_acceptor.hpp"
 #include "membership/outgoing.hpp"
 #include "membership/wire.hpp"
 

@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "bootstrap/connector.hpp"
+#include "handshake/connector.hpp"
 #include "socket/close_on_fork.hpp"
 
 namespace rankwise::tcp {

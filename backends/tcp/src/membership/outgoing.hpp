@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "bootstrap/handshake.hpp"
-#include "control/message_socket.hpp"
+#include "handshake/handshake.hpp"
 #include "socket/message.hpp"
+#include "socket/message_socket.hpp"
 
 namespace rankwise::tcp {
 

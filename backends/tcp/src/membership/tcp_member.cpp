@@ -12,13 +12,13 @@
 #include <mutex>
 #include <thread>
 
-#include "bootstrap/secret_file.hpp"
-#include "descriptor_limit.hpp"
+#include "handshake/secret_file.hpp"
 #include "membership/member_network.hpp"
 #include "membership/membership_file.hpp"
 #include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/membership/generation.hpp"
 #include "rankwise/detail/membership/membership.hpp"
+#include "socket/descriptor_limit.hpp"
 #include "socket/failure.hpp"
 
 namespace rankwise::tcp {

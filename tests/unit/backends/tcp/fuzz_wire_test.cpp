@@ -5,11 +5,11 @@
 
 #include "backends/tcp/tcp_job.hpp"
 #include "backends/tcp/transfers.hpp"
-#include "bootstrap/handshake.hpp"
 #include "bootstrap/torch_store.hpp"
 #include "control/coordinator.hpp"
 #include "data/socket_transport.hpp"
 #include "fuzzing.hpp"
+#include "handshake/handshake.hpp"
 #include "socket/message.hpp"
 
 namespace rankwise::test {

@@ -12,7 +12,7 @@
 
 #include "backends/tcp/tcp_job.hpp"
 #include "bootstrap/enrolment.hpp"
-#include "bootstrap/handshake.hpp"
+#include "handshake/handshake.hpp"
 
 namespace rankwise::test {
 namespace {

@@ -1,6 +1,6 @@
 // Tests the user's secret file: how it is made, and which files are refused.
 
-#include "bootstrap/secret_file.hpp"
+#include "handshake/secret_file.hpp"
 
 #include <sys/stat.h>
 #include <unistd.h>

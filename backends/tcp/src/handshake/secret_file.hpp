@@ -1,5 +1,5 @@
-// This header reads the user's own secret, which a job uses if RANKWISE_SECRET is not set. Only the
-// bootstrap and its tests use it.
+// This header reads the user's own secret, which a job uses if RANKWISE_SECRET is not set. The
+// bootstrap and the members of an elastic job use it.
 
 #pragma once
 

@@ -9,7 +9,7 @@
 #include <memory>
 #include <string>
 
-#include "bootstrap/handshake.hpp"
+#include "handshake/handshake.hpp"
 #include "socket/message.hpp"
 
 namespace rankwise::tcp {

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "bootstrap/handshake.hpp"
+#include "handshake/handshake.hpp"
 
 namespace rankwise::tcp {
 

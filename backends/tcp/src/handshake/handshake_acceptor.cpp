@@ -1,7 +1,7 @@
 // This file implements handshake_acceptor.hpp. It also drops the oldest pending client when the
 // process runs out of file descriptors.
 
-#include "bootstrap/handshake_acceptor.hpp"
+#include "handshake/handshake_acceptor.hpp"
 
 #include <fmt/format.h>
 

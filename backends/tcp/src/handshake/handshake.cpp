@@ -1,7 +1,7 @@
 // This file implements handshake.hpp. Both sides are asynchronous, and the blocking client runs the
 // io_context.
 
-#include "bootstrap/handshake.hpp"
+#include "handshake/handshake.hpp"
 
 #include <fmt/format.h>
 #include <openssl/crypto.h>
@@ -12,7 +12,7 @@
 #include <memory>
 #include <optional>
 
-#include "bootstrap/crypto.hpp"
+#include "handshake/crypto.hpp"
 
 namespace rankwise::tcp {
 namespace {

@@ -1,5 +1,6 @@
-// This header declares MessageSocket, one end of a control connection. Control owns one for each
-// such connection. Only the thread that is running the socket's io_context may use it.
+// This header declares MessageSocket, one end of a connection that carries JSON messages. The
+// control connections and the membership protocol use it. Only the thread that is running the
+// socket's io_context may touch it.
 
 #pragma once
 

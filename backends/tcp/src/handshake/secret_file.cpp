@@ -2,7 +2,7 @@
 // linked to its real name. A link fails if the name exists, also over NFS, so the first process
 // wins, and no process ever reads a file that is half written.
 
-#include "bootstrap/secret_file.hpp"
+#include "handshake/secret_file.hpp"
 
 #include <fcntl.h>
 #include <fmt/format.h>
@@ -16,7 +16,7 @@
 #include <filesystem>
 #include <system_error>
 
-#include "bootstrap/handshake.hpp"
+#include "handshake/handshake.hpp"
 #include "rankwise/errors.hpp"
 
 namespace rankwise::tcp {

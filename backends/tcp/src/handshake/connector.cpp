@@ -1,7 +1,7 @@
 // This file implements connector.hpp. Each attempt has a time limit of its own, so that one silent
 // address does not keep a rank from trying the others.
 
-#include "bootstrap/connector.hpp"
+#include "handshake/connector.hpp"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

@@ -1,7 +1,7 @@
 // This file implements message_socket.hpp. One read is pending until the first error, and bytes
 // that the socket cannot take yet wait in a buffer.
 
-#include "control/message_socket.hpp"
+#include "socket/message_socket.hpp"
 
 #include <boost/asio/post.hpp>
 

@@ -1,6 +1,6 @@
 // These tests check the handshake's hashes against those of OpenSSL's usual interface.
 
-#include "bootstrap/crypto.hpp"
+#include "handshake/crypto.hpp"
 
 #include <openssl/hmac.h>
 

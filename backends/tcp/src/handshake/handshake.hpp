@@ -1,7 +1,7 @@
 // This header declares the handshake that opens every connection between the processes of a job.
 // Both ends prove that they know the secret, and that they belong to the same job. An
-// unauthenticated peer's bytes have a fixed size and are never parsed. The bootstrap and the
-// dialers use it.
+// unauthenticated peer's bytes have a fixed size and are never parsed. The bootstrap, the
+// dialers and the membership protocol use it.
 //
 //   server   Its preamble: "RANKWISE", version (4 bytes, little-endian), nonce (20 bytes), and a
 //            SHA-256 hash of the job's id.

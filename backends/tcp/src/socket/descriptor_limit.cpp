@@ -1,6 +1,6 @@
 // This file implements descriptor_limit.hpp.
 
-#include "descriptor_limit.hpp"
+#include "socket/descriptor_limit.hpp"
 
 #include <filesystem>
 #include <utility>
