@@ -10,7 +10,6 @@
 #include <boost/asio/read.hpp>
 
 #include "handshake/connector.hpp"
-#include "socket/close_on_fork.hpp"
 #include "socket/failure.hpp"
 #include "socket/message.hpp"
 #include "socket/unix_sockets.hpp"
@@ -21,7 +20,7 @@ OutgoingDial::OutgoingDial(asio::io_context& io, Plan plan, Dialer::Handler done
     : plan_(std::move(plan)),
       done_(std::move(done)),
       socket_(io),
-      timer_(io),
+      pause_timer_(io),
       failures_(plan_.endpoints.size(), "no answer") {}
 
 void OutgoingDial::start() {
@@ -30,11 +29,14 @@ void OutgoingDial::start() {
   if (plan_.unix_id == 0) return try_next_endpoint();
   const ErrorCode error = connect_unix(socket_, plan_.unix_id);
   if (error == asio::error::would_block) return pause_and_restart();
-  error ? try_next_endpoint() : shake_hands();
+  if (error) return try_next_endpoint();
+  client_handshake(socket_, plan_.credentials,
+                   std::bind_front(&OutgoingDial::on_handshake, shared_from_this()));
 }
 
 void OutgoingDial::cancel() {
   cancelled_ = true;
+  pause_timer_.cancel();
   end_attempt();
 }
 
@@ -45,40 +47,27 @@ void OutgoingDial::try_next_endpoint() {
 
 void OutgoingDial::try_endpoint(std::size_t index) {
   current_ = index;
-  const Endpoint& endpoint = plan_.endpoints[index];
+  async_join(
+      socket_, plan_.endpoints[index], plan_.credentials, plan_.timeout,
+      [this, self = shared_from_this()](const ErrorCode& connect_error, HandshakeResult result) {
+        if (connect_error == asio::error::no_descriptors)
+          throw dial_error(plan_.rank, plan_.peer, connect_error);
+        if (connect_error == asio::error::timed_out) result.reason = "no answer";
+        on_handshake(result);
+      });
   ErrorCode error;
-  socket_.open(endpoint.protocol(), error);
-  if (error == asio::error::no_descriptors) throw dial_error(plan_.rank, plan_.peer, error);
-  if (!error) close_on_fork(socket_.native_handle());
-  close_after(kConnectLimit);
-  socket_.async_connect(endpoint, [this, self = shared_from_this()](const ErrorCode& result) {
-    if (cancelled_) return;
-    if (!result && socket_.is_open()) {
-      configure_socket(socket_);
-      limit_retransmission_delay(socket_, plan_.timeout);
-      close_after(kHandshakeLimit);
-      return shake_hands();
-    }
-    note_failure(result == asio::error::operation_aborted || !result ? "no answer"
-                                                                     : result.message());
-    try_next_endpoint();
-  });
   const asio::ip::address own = socket_.local_endpoint(error).address();
   if (!error && !own.is_unspecified()) plan_.own_address = own;
 }
 
-void OutgoingDial::shake_hands() {
-  client_handshake(socket_, plan_.credentials,
-                   [this, self = shared_from_this()](const HandshakeResult& result) {
-                     if (cancelled_) return;
-                     if (result.accepted()) return send_request();
-                     note_failure(result.reason);
-                     try_next_endpoint();
-                   });
+void OutgoingDial::on_handshake(const HandshakeResult& result) {
+  if (cancelled_) return;
+  if (result.accepted()) return send_request();
+  note_failure(result.reason);
+  try_next_endpoint();
 }
 
 void OutgoingDial::send_request() {
-  disarm_timer();
   awaits_answer_ = true;
   write_message(socket_, {{"from", plan_.rank}, {"to", plan_.peer}});
   if (!current_) {
@@ -115,32 +104,17 @@ void OutgoingDial::note_failure(const std::string& reason) {
 }
 
 void OutgoingDial::end_attempt() {
-  disarm_timer();
   segment_.reset();
   ErrorCode ignored;
   socket_.close(ignored);
 }
 
 void OutgoingDial::pause_and_restart() {
-  timer_.expires_after(pause_);
+  pause_timer_.expires_after(pause_);
   pause_ = std::min(2 * pause_, kLongestPause);
-  timer_.async_wait([this, self = shared_from_this()](const ErrorCode&) {
+  pause_timer_.async_wait([this, self = shared_from_this()](const ErrorCode&) {
     if (!cancelled_) start();
   });
-}
-
-void OutgoingDial::close_after(Clock::duration limit) {
-  timer_.expires_after(limit);
-  timer_.async_wait(
-      [this, self = shared_from_this(), generation = ++timer_generation_](const ErrorCode&) {
-        ErrorCode ignored;
-        if (generation == timer_generation_) socket_.close(ignored);
-      });
-}
-
-void OutgoingDial::disarm_timer() {
-  ++timer_generation_;
-  timer_.cancel();
 }
 
 StalledLink OutgoingDial::stalled() const {

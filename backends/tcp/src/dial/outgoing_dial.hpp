@@ -54,7 +54,7 @@ class OutgoingDial : public std::enable_shared_from_this<OutgoingDial> {
 
  private:
   void try_endpoint(std::size_t index);
-  void shake_hands();
+  void on_handshake(const HandshakeResult& result);
   void send_request();
   void finish();
   /// Records why the current address has failed, and ends the attempt.
@@ -62,16 +62,11 @@ class OutgoingDial : public std::enable_shared_from_this<OutgoingDial> {
   void end_attempt();
   void try_next_endpoint();
   void pause_and_restart();
-  /// Closes the socket after `limit`, unless the timer is set again or disarmed before that.
-  void close_after(Clock::duration limit);
-  void disarm_timer();
 
   Plan plan_;
   Dialer::Handler done_;
   Socket socket_;
-  Timer timer_;
-  // Identifies the latest use of the timer. An earlier one may have fired before it was replaced.
-  std::uint64_t timer_generation_ = 0;
+  Timer pause_timer_;
   std::chrono::milliseconds pause_{1};
   std::optional<std::size_t> current_;  // The endpoint being tried, or none for the Unix socket.
   std::vector<std::string> failures_;   // For each endpoint, why its last attempt failed.

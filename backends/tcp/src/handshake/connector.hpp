@@ -1,6 +1,6 @@
-// This header declares Connector, the client side of the bootstrap's ports. Processes start in any
-// order, and names and routes may appear late, so every connection is retried until the timeout.
-// Only the thread that starts the rank uses it.
+// This header declares the client side of a job's TCP connections, in a blocking and an
+// asynchronous form. Processes start in any order, and names and routes may appear late, so callers
+// repeat their attempts. Only the thread that runs the io_context may use it.
 
 #pragma once
 
@@ -13,10 +13,6 @@
 
 namespace rankwise::tcp {
 
-/// The time limits of one attempt. The kernel answers a connection, but a handshake needs a process
-/// that may be busy.
-constexpr std::chrono::seconds kConnectLimit{2};
-constexpr std::chrono::seconds kHandshakeLimit{10};
 /// The pause between attempts doubles from 1 ms up to this.
 constexpr std::chrono::milliseconds kLongestPause{200};
 
@@ -45,5 +41,14 @@ class Connector {
   Deadline deadline_;
   std::vector<std::string> failures_;
 };
+
+/// `connect_error` is set if the attempt has not got as far as the handshake.
+using JoinHandler = std::function<void(const ErrorCode& connect_error, const HandshakeResult&)>;
+
+/// Starts what Connector::join() does on a closed socket, and later passes the result to `done`.
+/// `socket` must not be moved or destroyed until then, and closing it ends the attempt. `timeout`
+/// is the job's, for limit_retransmission_delay().
+void async_join(Socket& socket, const Endpoint& endpoint, Credentials credentials,
+                std::chrono::nanoseconds timeout, JoinHandler done);
 
 }  // namespace rankwise::tcp

@@ -153,11 +153,11 @@ std::vector<Endpoint> MemberNetwork::endpoints(const std::string& host,
   return all;
 }
 
-Outgoing::Target MemberNetwork::target_of_member(const std::string& address) {
+MemberConnection::Target MemberNetwork::target_of_member(const std::string& address) {
   const MemberAddress peer = MemberAddress::parse(address);
   return {[this, peer] { return endpoints(peer.host, {peer.port}); }, credentials(peer.token),
           timeout_,
-          [this, address](const Outgoing::DialFailure& failure) {
+          [this, address](const MemberConnection::DialFailure& failure) {
             if (!failure.refused) return false;
             handlers_.refused(address);
             asio::post(io_, [this, address] { forget(address); });
@@ -173,8 +173,9 @@ void MemberNetwork::forget(const std::string& address) {
 
 // All processes try the ports in one order, so they reach the same holder even if several of them
 // take a port at once.
-Outgoing::Target MemberNetwork::target_of_rendezvous(const std::vector<std::uint16_t>& ports) {
-  const auto on_failure = [this, ports](const Outgoing::DialFailure& failure) {
+MemberConnection::Target MemberNetwork::target_of_rendezvous(
+    const std::vector<std::uint16_t>& ports) {
+  const auto on_failure = [this, ports](const MemberConnection::DialFailure& failure) {
     // A guessed port may well belong to another job, which has another version.
     if (failure.incompatible && ports.size() == 1)
       throw ConfigError(fmt::format("cannot join the job at {}", failure.reasons));

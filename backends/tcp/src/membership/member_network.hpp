@@ -12,7 +12,7 @@
 
 #include "bootstrap/addresses.hpp"
 #include "handshake/handshake_acceptor.hpp"
-#include "membership/outgoing.hpp"
+#include "membership/member_connection.hpp"
 #include "membership/wire.hpp"
 
 namespace rankwise::tcp {
@@ -61,10 +61,10 @@ class MemberNetwork {
   Credentials credentials(const std::string& token) const;
   std::vector<Endpoint> endpoints(const std::string& host,
                                   const std::vector<std::uint16_t>& ports) const;
-  Outgoing::Target target_of_member(const std::string& address);
+  MemberConnection::Target target_of_member(const std::string& address);
   /// Frees the connection to a dead process.
   void forget(const std::string& address);
-  Outgoing::Target target_of_rendezvous(const std::vector<std::uint16_t>& ports);
+  MemberConnection::Target target_of_rendezvous(const std::vector<std::uint16_t>& ports);
 
   asio::io_context& io_;
   detail::RendezvousInfo rendezvous_;
@@ -80,9 +80,9 @@ class MemberNetwork {
   std::unique_ptr<Listener> own_listener_;
   std::unique_ptr<Listener> rendezvous_listener_;
   std::list<std::shared_ptr<MessageSocket>> incoming_;
-  std::map<std::string, Outgoing> to_members_;
-  Outgoing to_rendezvous_{io_, target_of_rendezvous(rendezvous_.ports)};
-  std::optional<Outgoing> to_spare_ports_;
+  std::map<std::string, MemberConnection> to_members_;
+  MemberConnection to_rendezvous_{io_, target_of_rendezvous(rendezvous_.ports)};
+  std::optional<MemberConnection> to_spare_ports_;
   Clock::time_point last_message_ = Clock::now();
   std::string rendezvous_failure_;
 };

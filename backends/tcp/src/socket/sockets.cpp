@@ -99,6 +99,19 @@ bool has_unacknowledged_bytes(Socket& socket) {
   return ioctl(socket.native_handle(), SIOCOUTQ, &bytes) == 0 && bytes > 0 && !is_unix(socket);
 }
 
+ErrorCode finish_connect(Socket& socket, const Endpoint& endpoint, ErrorCode error) {
+  // When nothing listens at a local port, TCP may connect a socket to itself.
+  if (!error && socket.local_endpoint(error) == endpoint) error = asio::error::connection_refused;
+  error ? reset_connection(socket) : configure_socket(socket);
+  return error;
+}
+
+void reset_connection(Socket& socket) {
+  ErrorCode ignored;
+  socket.set_option(Socket::linger(true, 0), ignored);
+  socket.close(ignored);
+}
+
 ErrorCode try_connect(asio::io_context& io, Socket& socket, const Endpoint& endpoint,
                       Deadline deadline) {
   socket.close();
@@ -106,18 +119,9 @@ ErrorCode try_connect(asio::io_context& io, Socket& socket, const Endpoint& endp
   socket.async_connect(endpoint, [result](const ErrorCode& error) { *result = error; });
   run_until(io, deadline, [&] { return result->has_value(); });
 
-  ErrorCode error = result->value_or(asio::error::timed_out);
+  const ErrorCode error = result->value_or(asio::error::timed_out);
   if (error == asio::error::no_descriptors) throw boost::system::system_error(error);
-  // When nothing listens at a local port, TCP may connect a socket to itself.
-  if (!error && socket.local_endpoint(error) == endpoint) error = asio::error::connection_refused;
-  if (error) {
-    ErrorCode ignored;
-    socket.set_option(Socket::linger(true, 0), ignored);  // This frees the local port at once.
-    socket.close();
-  } else {
-    configure_socket(socket);
-  }
-  return error;
+  return finish_connect(socket, endpoint, error);
 }
 
 void write_bytes(Socket& socket, std::string_view bytes) {

@@ -41,6 +41,12 @@ void limit_retransmission_delay(Socket& socket, std::chrono::nanoseconds timeout
 /// socket, that is never so.
 bool has_unacknowledged_bytes(Socket& socket);
 
+/// Takes the `error` with which a connect to `endpoint` has ended. Configures the socket if it has
+/// reached a listener. Otherwise closes it, and returns why it has not.
+ErrorCode finish_connect(Socket& socket, const Endpoint& endpoint, ErrorCode error);
+/// Closes the socket without TIME_WAIT, which frees its local port at once.
+void reset_connection(Socket& socket);
+
 /// Makes one attempt to connect, and configures the socket if it succeeds. It runs the io_context
 /// while it waits.
 ErrorCode try_connect(asio::io_context& io, Socket& socket, const Endpoint& endpoint,

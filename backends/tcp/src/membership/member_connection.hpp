@@ -1,5 +1,5 @@
-// This header declares Outgoing, the connection on which one process sends the messages of the
-// membership protocol to another. Only the thread that runs its io_context may use it.
+// This header declares MemberConnection, the connection on which one process sends the messages of
+// the membership protocol to another. Only the thread that runs its io_context may use it.
 
 #pragma once
 
@@ -18,7 +18,7 @@ namespace rankwise::tcp {
 /// Connects when there is something to send, and again after the connection has ended. It never
 /// blocks, and drops what it cannot deliver, because the protocol repeats its messages. While its
 /// io_context runs, it may be destroyed only if is_idle().
-class Outgoing {
+class MemberConnection {
  public:
   struct DialFailure {
     /// Whether every endpoint refused, or belongs to another job. The process is then not there.
@@ -37,10 +37,9 @@ class Outgoing {
     std::function<bool(const DialFailure&)> on_failure;
   };
 
-  Outgoing(asio::io_context& io, Target target)
-      : target_(std::move(target)), socket_(io), time_limit_(io) {}
-  Outgoing(const Outgoing&) = delete;
-  Outgoing& operator=(const Outgoing&) = delete;
+  MemberConnection(asio::io_context& io, Target target) : target_(std::move(target)), socket_(io) {}
+  MemberConnection(const MemberConnection&) = delete;
+  MemberConnection& operator=(const MemberConnection&) = delete;
 
   void send(Json message);
   /// Returns whether messages wait for the connection.
@@ -50,17 +49,10 @@ class Outgoing {
  private:
   void dial();
   void try_next_endpoint();
-  void on_connected(ErrorCode error);
-  void on_handshake(const HandshakeResult& result);
-  void skip_endpoint(bool refused, const std::string& reason);
-  /// Closes the socket after `limit`, which ends the step that is pending on it.
-  void limit_step(std::chrono::nanoseconds limit);
+  void on_joined(const ErrorCode& connect_error, const HandshakeResult& result);
 
   Target target_;
   Socket socket_;
-  Timer time_limit_;
-  // The time limit of a step holds a weak pointer to this, and does nothing once it has expired.
-  std::shared_ptr<bool> step_;
   std::deque<Endpoint> untried_;
   DialFailure failure_;
   std::deque<Json> waiting_;
