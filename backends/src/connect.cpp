@@ -11,11 +11,11 @@
 #include <system_error>
 
 #include "close_at_exit.hpp"
-#include "launcher_notes.hpp"
 #include "rankwise/detail/backend/compare_configs.hpp"
 #include "rankwise/detail/backend/staging.hpp"
 #include "rankwise/detail/config/played_ranks.hpp"
 #include "rankwise/detail/diagnosis/deadlock_detector.hpp"
+#include "rankwise/detail/membership_file.hpp"
 #include "rankwise/detail/nccl.hpp"
 #include "rankwise/detail/operation/window.hpp"
 #include "rankwise/detail/sim.hpp"
@@ -47,7 +47,7 @@ Primitives connect_primitives(const Config& config) {
 }  // namespace
 
 Ranks connect(const Config& config) {
-  if (config.rank && !config.generation) announce_fixed_world();
+  if (config.rank && !config.generation) tcp::MembershipFile().write_fixed();
   const PlayedRanks played(config);
   if (config.backend == "sim") require_threads(played.count());
   const std::shared_ptr<TraceSinks> sinks = open_trace_sinks(config);

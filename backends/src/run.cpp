@@ -41,19 +41,14 @@ void require_function(const RankMain& rank_main, std::string_view caller) {
 void run_world(const Config& config, const RankMain& rank_main, std::atomic<bool>& failed) {
   detail::ProcessIdentity::mark_world_starter();
   const detail::Ranks ranks = detail::connect(config);
-  const detail::PlayedRanks played(config);
+  const std::vector<int> numbers =
+      config.rank ? std::vector{*config.rank} : detail::PlayedRanks(config).list();
   std::vector<detail::RankResult> results(ranks.size());
-  const auto run_rank = [&](int i) {
+  detail::run_on_threads(numbers, [&](int i) {
     results[i] = detail::run_rank_main(*ranks[i], rank_main, [&] { failed = true; });
-  };
-  if (ranks.size() == 1) {
-    run_rank(0);
-  } else {
-    const detail::ProcessIdentity several_ranks(std::nullopt);
-    detail::run_on_threads(played.list(), run_rank);
-  }
+  });
   for (std::size_t i = 0; ranks.size() > 1 && i < ranks.size(); ++i) {
-    if (results[i].is_own) detail::rethrow_from_thread(results[i].thrown, played.list()[i]);
+    if (results[i].is_own) detail::rethrow_from_thread(results[i].thrown, numbers[i]);
   }
   for (const detail::RankResult& result : results) {
     if (result.error()) std::rethrow_exception(result.error());

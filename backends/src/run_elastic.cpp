@@ -7,9 +7,9 @@
 #include <tuple>
 
 #include "elastic_loop.hpp"
-#include "launcher_notes.hpp"
 #include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/connect.hpp"
+#include "rankwise/detail/membership_file.hpp"
 #include "rankwise/detail/tcp_member.hpp"
 #include "rankwise/detail/text.hpp"
 #include "rankwise/run.hpp"
@@ -36,8 +36,11 @@ void run_process(const Config& job, bool founder, const ElasticMain& rank_main) 
       job, founder, [](const Config& config) { return detail::connect(config).front(); });
   const detail::MemberResult result = detail::run_member(*client, rank_main);
   if (result.forked) std::ignore = client.release();
-  if (result.is_own && result.kind == detail::Decision::Kind::Failed && !result.forked)
-    detail::blame_this_process();
+  if (result.is_own && result.kind == detail::Decision::Kind::Failed && !result.forked) {
+    // The launcher then gives the job this process's exit status.
+    if (const int process = tcp::MembershipFile().process(); process >= 0)
+      detail::blame_process(process);
+  }
   client.reset();  // Its last messages must leave even if nothing catches the exception.
   if (result.error) std::rethrow_exception(result.error);
   if (result.preempted) std::rethrow_exception(result.preempted);

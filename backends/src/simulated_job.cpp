@@ -44,7 +44,9 @@ void run_simulated_job(const Config& job, const ElasticMain& rank_main) {
   std::vector<std::unique_ptr<MembershipClient>> clients = sim::make_members(job);
   std::vector<MemberResult> results(clients.size());
   std::vector<std::exception_ptr> errors(clients.size());  // Those of the simulation itself.
-  const auto run_client = [&](int i) {
+  std::vector<int> numbers(clients.size());
+  std::iota(numbers.begin(), numbers.end(), 0);
+  run_on_threads(numbers, [&](int i) {
     std::unique_ptr<MembershipClient> client = std::move(clients[i]);
     try {
       results[i] = run_member(*client, rank_main);
@@ -52,15 +54,7 @@ void run_simulated_job(const Config& job, const ElasticMain& rank_main) {
       errors[i] = std::current_exception();
     }
     if (results[i].forked) std::ignore = client.release();
-  };
-  if (clients.size() == 1) {
-    run_client(0);
-  } else {
-    std::vector<int> numbers(clients.size());
-    std::iota(numbers.begin(), numbers.end(), 0);
-    const ProcessIdentity several_ranks(std::nullopt);
-    run_on_threads(numbers, run_client);
-  }
+  });
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);
   }

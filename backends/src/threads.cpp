@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "exit_watch.hpp"
+#include "rankwise/detail/group/process_identity.hpp"
 #include "rankwise/errors.hpp"
 
 namespace rankwise::detail {
@@ -59,6 +60,8 @@ void require_threads(int ranks) {
 }
 
 void run_on_threads(std::span<const int> ranks, const std::function<void(int)>& run_rank) {
+  if (ranks.size() == 1) return run_rank(0);
+  const ProcessIdentity several_ranks(std::nullopt);
   std::promise<bool> start_signal;
   const std::shared_future<bool> all_started = start_signal.get_future();
   std::vector<std::jthread> threads;

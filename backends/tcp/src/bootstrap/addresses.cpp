@@ -12,6 +12,7 @@
 #include <set>
 
 #include "rankwise/detail/text.hpp"
+#include "socket/sockets.hpp"
 
 namespace rankwise::tcp {
 namespace {
@@ -101,10 +102,7 @@ Ip address_for_peers(const Ip& local, const std::string& host, const Network& ne
 }
 
 std::vector<Ip> addresses_of_rank_zero(const Ip& own, std::vector<Ip> given) {
-  // A socket that serves both families shows an IPv4 address in IPv6's form.
-  const Ip plain = own.is_v6() && own.to_v6().is_v4_mapped()
-                       ? Ip(make_address_v4(asio::ip::v4_mapped, own.to_v6()))
-                       : own;
+  const Ip plain = unmapped(own);
   const bool useful = !plain.is_loopback() && !plain.is_unspecified() && !is_link_local(plain);
   if (useful && std::ranges::count(given, plain) == 0) given.insert(given.begin(), plain);
   return given;

@@ -143,7 +143,7 @@ class Rendezvous {
 
   Json read_from_root(Socket& socket, Deadline deadline) {
     std::optional<Json> reply;
-    read_message(socket, kMaxMessageBytes, [&](const ErrorCode& error, const Json& message) {
+    read_message(socket, [&](const ErrorCode& error, const Json& message) {
       if (error) throw lost_peer_error(0, error);
       reply = message;
     });

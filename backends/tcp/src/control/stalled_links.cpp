@@ -67,8 +67,7 @@ std::string StalledLinks::note_on_dials(const std::set<int>& blamed) const {
       if (!blamed.contains(rank) && !blamed.contains(peer)) continue;
       return fmt::format(
           "\nnote: rank {} cannot be reached from rank {} ({}); the link may be cut, and if that "
-          "is "
-          "the wrong network, set \"tcp.interface\"",
+          "is the wrong network, set \"tcp.interface\"",
           peer, rank, link.attempts);
     }
   }

@@ -19,8 +19,8 @@ namespace rankwise::tcp {
 struct ProcessDialerSetup {
   int rank;
   Roster roster;
-  std::vector<Ip>
-      rank_zero;  ///< The addresses at which to try rank 0's host. There is at least one.
+  /// The addresses at which to try rank 0's host. There is at least one.
+  std::vector<Ip> rank_zero;
   Credentials credentials;
   std::chrono::nanoseconds timeout;
   Acceptor tcp_listener;

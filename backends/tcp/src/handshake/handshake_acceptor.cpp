@@ -65,8 +65,7 @@ void HandshakeAcceptor::authenticate(const Client& client) {
 
 void HandshakeAcceptor::read_first_message(const Client& client) {
   read_message(
-      *client, kMaxMessageBytes,
-      [this, client, open = open_](const ErrorCode& error, const Json& first_message) {
+      *client, [this, client, open = open_](const ErrorCode& error, const Json& first_message) {
         if (!*open) return;
         try {
           if (!error && client->is_open()) handler_(first_message, *client);

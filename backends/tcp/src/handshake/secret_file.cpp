@@ -18,6 +18,7 @@
 
 #include "handshake/handshake.hpp"
 #include "rankwise/errors.hpp"
+#include "socket/descriptor.hpp"
 
 namespace rankwise::tcp {
 namespace {
@@ -36,18 +37,9 @@ std::string with_errno(std::string_view problem) {
   return fmt::format("{} ({})", problem, std::generic_category().message(reason));
 }
 
-/// Owns a file descriptor, which is negative if the file could not be opened.
-struct OpenFile {
-  OpenFile(const std::string& name, int flags)
-      : descriptor(open(name.c_str(), flags | O_CLOEXEC, S_IRUSR | S_IWUSR)) {}
-  OpenFile(const OpenFile&) = delete;
-  OpenFile& operator=(const OpenFile&) = delete;
-  ~OpenFile() {
-    if (descriptor >= 0) close(descriptor);
-  }
-
-  int descriptor;
-};
+Descriptor open_private_file(const std::string& name, int flags) {
+  return Descriptor(open(name.c_str(), flags | O_CLOEXEC, S_IRUSR | S_IWUSR));
+}
 
 /// Returns HOME, or else the home folder of the user's account, as a shell does for "~".
 std::filesystem::path home_folder(const detail::Environment& environment) {
@@ -75,10 +67,9 @@ void make_secret_file(const std::filesystem::path& file) {
   }
   const std::string text = random_token() + '\n';
   const std::string temporary = fmt::format("{}.{}", file.string(), random_token());
-  const OpenFile output(temporary, O_WRONLY | O_CREAT | O_EXCL);
-  const bool made = output.descriptor >= 0 &&
-                    write(output.descriptor, text.data(), text.size()) == std::ssize(text) &&
-                    fsync(output.descriptor) == 0 && name_unless_taken(temporary, file);
+  const Descriptor output = open_private_file(temporary, O_WRONLY | O_CREAT | O_EXCL);
+  const bool made = output && write(output.get(), text.data(), text.size()) == std::ssize(text) &&
+                    fsync(output.get()) == 0 && name_unless_taken(temporary, file);
   const std::string problem = with_errno("cannot be made");
   unlink(temporary.c_str());
   if (!made) refuse_secret_file(file, problem);
@@ -93,9 +84,10 @@ std::string read_secret_file(const detail::Environment& environment) {
     refuse_secret_file("~/.config/rankwise/secret", "cannot be made, as HOME names no folder");
   if (access(file.c_str(), F_OK) != 0) make_secret_file(file);
 
-  const OpenFile input(file, O_RDONLY | O_NONBLOCK);  // A named pipe must not block the call.
+  // A named pipe must not block the call.
+  const Descriptor input = open_private_file(file, O_RDONLY | O_NONBLOCK);
   struct stat status{};
-  if (input.descriptor < 0 || fstat(input.descriptor, &status) != 0)
+  if (!input || fstat(input.get(), &status) != 0)
     refuse_secret_file(file, with_errno("cannot be read"));
   if (!S_ISREG(status.st_mode)) refuse_secret_file(file, "is not a plain file");
   if (status.st_uid != geteuid()) refuse_secret_file(file, "belongs to another user");
@@ -103,7 +95,7 @@ std::string read_secret_file(const detail::Environment& environment) {
     refuse_secret_file(file, "is open to other users (remove it, and a new one is made)");
 
   std::string secret(kMaxSecretBytes, '\0');
-  const ssize_t count = read(input.descriptor, secret.data(), secret.size());
+  const ssize_t count = read(input.get(), secret.data(), secret.size());
   if (count < 0) refuse_secret_file(file, with_errno("cannot be read"));
   secret.resize(count);
   boost::algorithm::trim(secret);

@@ -1,6 +1,6 @@
 // This file implements membership_file.hpp.
 
-#include "membership/membership_file.hpp"
+#include "rankwise/detail/membership_file.hpp"
 
 #include <fmt/format.h>
 
@@ -28,18 +28,25 @@ std::vector<int> MembershipFile::read_deaths() const {
   return processes;
 }
 
+void MembershipFile::write_fixed() const {
+  if (process_ >= 0) append(fmt::format("fixed {}", process_));
+}
+
 void MembershipFile::write_members(const detail::View& view) const {
   std::string line = "members";
   for (const detail::Peer& member : view.members)
     line += fmt::format(" {}", MemberAddress::parse(member.address).process);
-  detail::append_to_launcher_file(detail::kMembershipFileVariable, line + '\n');
+  append(line);
 }
 
 void MembershipFile::write_end(bool founder) const {
   const std::vector<std::vector<int>> generations = read("members");
   if (generations.empty() ? founder : std::ranges::count(generations.back(), process_) > 0)
-    detail::append_to_launcher_file(detail::kMembershipFileVariable,
-                                    fmt::format("ended {}\n", process_));
+    append(fmt::format("ended {}", process_));
+}
+
+void MembershipFile::append(const std::string& line) {
+  detail::append_to_launcher_file(detail::kMembershipFileVariable, line + '\n');
 }
 
 std::vector<std::vector<int>> MembershipFile::read(const std::string& word) const {

@@ -14,10 +14,10 @@
 
 #include "handshake/secret_file.hpp"
 #include "membership/member_network.hpp"
-#include "membership/membership_file.hpp"
 #include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/membership/generation.hpp"
 #include "rankwise/detail/membership/membership.hpp"
+#include "rankwise/detail/membership_file.hpp"
 #include "socket/descriptor_limit.hpp"
 #include "socket/failure.hpp"
 

@@ -34,8 +34,8 @@ void write_message(Socket& socket, const Json& message) {
   write_bytes(socket, encode_message(message));
 }
 
-void read_message(Socket& socket, std::size_t limit,
-                  std::function<void(const ErrorCode&, const Json&)> done) {
+void read_message(Socket& socket, std::function<void(const ErrorCode&, const Json&)> done) {
+  constexpr std::size_t kMaxMessageBytes = std::size_t{4} << 20;
   struct ReadState {
     std::function<void(const ErrorCode&, const Json&)> done;
     std::uint32_t length = 0;
@@ -50,9 +50,10 @@ void read_message(Socket& socket, std::size_t limit,
     state->done({}, *message);
   };
   asio::async_read(socket, asio::buffer(&state->length, sizeof(state->length)),
-                   [&socket, limit, state, on_text](const ErrorCode& error, std::size_t) {
+                   [&socket, state, on_text](const ErrorCode& error, std::size_t) {
                      if (error) return state->done(error, {});
-                     if (state->length > limit) return state->done(asio::error::message_size, {});
+                     if (state->length > kMaxMessageBytes)
+                       return state->done(asio::error::message_size, {});
                      state->text.resize(state->length);
                      asio::async_read(socket, asio::buffer(state->text), on_text);
                    });

@@ -16,9 +16,6 @@ namespace rankwise::tcp {
 
 using Json = nlohmann::json;
 
-/// The size limit for a message from a peer that has passed the handshake.
-constexpr std::size_t kMaxMessageBytes = std::size_t{4} << 20;
-
 /// Returns the message's bytes, including the length.
 std::string encode_message(const Json& message);
 /// Parses a message's text. Returns nothing unless it is a JSON object of modest depth whose
@@ -30,9 +27,8 @@ std::optional<Json> parse_message(std::string_view text);
 void write_message(Socket& socket, const Json& message);
 
 /// Reads exactly one message asynchronously, and passes it to `done`. A message that is longer than
-/// `limit`, or that parse_message() refuses, is an error. `socket` must not be moved or destroyed
+/// 4 MiB, or that parse_message() refuses, is an error. `socket` must not be moved or destroyed
 /// until `done` is called.
-void read_message(Socket& socket, std::size_t limit,
-                  std::function<void(const ErrorCode&, const Json&)> done);
+void read_message(Socket& socket, std::function<void(const ErrorCode&, const Json&)> done);
 
 }  // namespace rankwise::tcp

@@ -16,7 +16,7 @@ MessageSocket::MessageSocket(Socket socket, Handler handler)
 }
 
 void MessageSocket::read_next() {
-  read_message(socket_, kMaxMessageBytes, [this](const ErrorCode& error, const Json& message) {
+  read_message(socket_, [this](const ErrorCode& error, const Json& message) {
     handler_(error, message);
     if (!error) read_next();
   });

@@ -32,6 +32,11 @@ void set_milliseconds(Socket& socket, int option, std::chrono::milliseconds time
 
 }  // namespace
 
+asio::ip::address unmapped(const asio::ip::address& address) {
+  if (!address.is_v6() || !address.to_v6().is_v4_mapped()) return address;
+  return make_address_v4(asio::ip::v4_mapped, address.to_v6());
+}
+
 std::string format_endpoint(const Endpoint& endpoint) {
   return detail::format_address({endpoint.address().to_string(), endpoint.port()});
 }
@@ -39,8 +44,7 @@ std::string format_endpoint(const Endpoint& endpoint) {
 std::string format_host(const asio::ip::address& address) {
   if (!address.is_v6()) return address.to_string();
   const asio::ip::address_v6 unscoped(address.to_v6().to_bytes());
-  return unscoped.is_v4_mapped() ? make_address_v4(asio::ip::v4_mapped, unscoped).to_string()
-                                 : unscoped.to_string();
+  return unmapped(unscoped).to_string();
 }
 
 Acceptor listen_at(asio::io_context& io, const Endpoint& endpoint) {
@@ -64,11 +68,8 @@ Acceptor listen_at(asio::io_context& io, const Endpoint& endpoint) {
 
 bool is_local(const Socket& socket) {
   ErrorCode ignored;
-  asio::ip::address theirs = socket.remote_endpoint(ignored).address();
-  if (theirs == socket.local_endpoint(ignored).address()) return true;
-  if (theirs.is_v6() && theirs.to_v6().is_v4_mapped())
-    theirs = make_address_v4(asio::ip::v4_mapped, theirs.to_v6());
-  return theirs.is_loopback();
+  const asio::ip::address theirs = socket.remote_endpoint(ignored).address();
+  return theirs == socket.local_endpoint(ignored).address() || unmapped(theirs).is_loopback();
 }
 
 void configure_socket(Socket& socket) {

@@ -15,6 +15,10 @@ namespace rankwise::tcp {
 
 using Deadline = Clock::time_point;
 
+/// A socket that serves both families shows an IPv4 address in IPv6's form. This returns such an
+/// address in IPv4's own form, and any other unchanged.
+asio::ip::address unmapped(const asio::ip::address& address);
+
 std::string format_endpoint(const Endpoint& endpoint);
 /// Returns the same text for an IPv4 address, whether an IPv4 or an IPv6 socket has it.
 std::string format_host(const asio::ip::address& address);
