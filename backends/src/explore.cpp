@@ -55,17 +55,6 @@ std::shared_ptr<Crashes> watch_crashes(Config& config) {
   return crashes;
 }
 
-/// Returns how many ids the founders of a world of that size and its newcomers have.
-int count_ids(const Config& config, int size) {
-  for (int ids = size; config.elastic;) {
-    const auto restarts = std::ranges::count_if(config.sim.faults, [&](const Fault& fault) {
-      return fault.kind == Fault::Kind::Restart && fault.rank < ids;
-    });
-    if (std::exchange(ids, size + static_cast<int>(restarts)) == size + restarts) return ids;
-  }
-  return size;
-}
-
 /// Follows symbolic links and leaves them in place, as the writer of a trace does.
 void remove_plain_file(const std::filesystem::path& path) {
   std::error_code ignored;
@@ -154,7 +143,9 @@ class Explorer {
   Config world_of(int size) const {
     Config config = plan_.config;
     config.world_size = size;
-    const auto is_absent = [ids = count_ids(config, size)](int id) { return id >= ids; };
+    const auto is_absent = [ids = detail::count_member_ids(config, size)](int id) {
+      return id >= ids;
+    };
     std::erase_if(config.sim.faults, [&](const Fault& fault) {
       return is_absent(fault.rank) || is_absent(fault.peer.value_or(0));
     });
@@ -191,7 +182,7 @@ class Explorer {
   void crash_elastic_job(Config world) {
     std::erase_if(world.sim.faults,
                   [](const Fault& fault) { return fault.kind == Fault::Kind::Crash; });
-    const int ids = count_ids(world, world.world_size.value());
+    const int ids = detail::count_member_ids(world, world.world_size.value());
     std::vector<CrashPoint> firsts;
     for (int id = 0; id < ids; ++id)
       std::ranges::move(crash_member(world, id, {}, INT64_MAX), std::back_inserter(firsts));

@@ -102,7 +102,7 @@ void validate_play(const Config::Sim& sim, int size) {
   }
 }
 
-void validate_sim(const Config::Sim& sim, int size, bool elastic) {
+void validate_sim(const Config::Sim& sim, int size, int ids) {
   detail::validate(sim.cluster, "sim.cluster.");
   const int per_node = ranks_per_node(sim);
   require_value(per_node >= 1 && per_node <= kMaxWorldSize, "sim.ranks_per_node", per_node,
@@ -110,10 +110,6 @@ void validate_sim(const Config::Sim& sim, int size, bool elastic) {
   require_value(sim.jitter >= 0 && sim.jitter <= 1000, "sim.jitter", sim.jitter, "from 0 to 1000");
   require_value(sim.stuck_after >= 1ms && sim.stuck_after <= 10'000h, "sim.stuck_after",
                 format_duration(sim.stuck_after), "from 1ms to 10000h");
-  // The newcomer of each restart takes the next unused id.
-  const auto newcomers =
-      elastic ? std::ranges::count(sim.faults, Fault::Kind::Restart, &Fault::kind) : 0;
-  const auto ids = static_cast<int>(std::min<std::int64_t>(size + newcomers, kMaxWorldSize));
   for (std::size_t i = 0; i < sim.faults.size(); ++i) {
     validate_fault(sim.faults[i], fmt::format("sim.faults[{}]", i), ids);
   }
@@ -153,6 +149,18 @@ Choices backend_names(const Backends& outside) {
 
 Choices device_names() { return {"auto", "cpu", "cuda", "virtual", "meta"}; }
 
+int count_member_ids(const Config& config, int size) {
+  std::multiset<int> restarted;
+  for (const Fault& fault : config.sim.faults) {
+    if (config.elastic && fault.kind == Fault::Kind::Restart) restarted.insert(fault.rank);
+  }
+  int ids = size;
+  for (const int id : restarted) {
+    if (id < ids && ids < kMaxWorldSize) ++ids;
+  }
+  return ids;
+}
+
 void validate(const Config& config) {
   const Choices backends = backend_names(config.backends);
   if (!config.backend.empty()) require_one_of("backend", config.backend, backends);
@@ -174,8 +182,8 @@ void validate(const Config& config) {
   if (config.elastic) validate_elastic(*config.elastic);
 
   // The same file may run on another backend, with fewer ranks than its faults refer to.
-  validate_sim(config.sim, config.backend == "sim" ? size : kMaxWorldSize,
-               config.elastic.has_value());
+  const int sim_size = config.backend == "sim" ? size : kMaxWorldSize;
+  validate_sim(config.sim, sim_size, count_member_ids(config, sim_size));
   if (config.backend == "sim") require_cluster_capacity(config.sim, config.world_size.value_or(1));
   const bool plays =
       !config.sim.play.empty() && (config.backend.empty() || config.backend == "sim");

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 
+#include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/util/units.hpp"
 
 namespace rankwise::sim {
@@ -33,8 +34,8 @@ MembershipNetwork::MembershipNetwork(const Config& job)
   Config config = job;
   const int founders = config.world_size.emplace(job.world_size.value_or(1));
   config.intervals.survey = std::max(config.intervals.survey, timeout_ / kMaxPatiencesInTimeout);
-  const auto restarts = std::ranges::count(job.sim.faults, Fault::Kind::Restart, &Fault::kind);
-  for (int i = 0; i < founders + restarts; ++i) {
+  const int processes = detail::count_member_ids(job, founders);
+  for (int i = 0; i < processes; ++i) {
     Process& process = processes_.emplace_back();
     if (i < founders) process.id = i;
     process.protocol.emplace(

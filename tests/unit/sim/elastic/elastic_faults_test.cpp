@@ -171,6 +171,11 @@ TEST_CASE("a restart brings a newcomer after its duration, and faults can name t
         MemberLists{{0, 1, 2}, {1, 2}});
   CHECK_FAILS(ConfigError, "is 4, but must be from 0 to 3",
               worlds_under(elastic_world(3, {restart, {.rank = 4}})));
+  // A restart does not bring the member that it names.
+  CHECK_FAILS(ConfigError, "is 3, but must be from 0 to 2",
+              worlds_under(elastic_world(3, {{.kind = Restart, .rank = 3}})));
+  CHECK(worlds_under(elastic_world(3, {{.kind = Restart, .rank = 3, .at_call = 1'000}, restart})) ==
+        MemberLists{{0, 1, 2}, {1, 2}, {1, 2, 3}});
 }
 
 TEST_CASE("a user's exception ends the job, and so does one from on_crash") {

@@ -29,6 +29,10 @@ void validate(const Config& config);
 /// Does the same for a cluster. Errors put `prefix`, such as "sim.cluster.", before each key.
 void validate(const Cluster& cluster, const std::string& prefix);
 
+/// Returns how many ids the members of a simulated world of that size can have. In an elastic job,
+/// each restart of such a member adds the id of one newcomer.
+int count_member_ids(const Config& config, int size);
+
 inline int ranks_per_node(const Config::Sim& sim) {
   return sim.ranks_per_node.value_or(sim.cluster.ranks_per_node);
 }
