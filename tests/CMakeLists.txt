@@ -168,7 +168,7 @@ rankwise_test_program(unit_tests
     unit/sim/gpu/virtual_graph_test.cpp
   unit/sim/gpu/random_programs_test.cpp
   unit/sim/kernels/kernel_cost_test.cpp unit/sim/kernels/operator_cost_test.cpp
-  unit/sim/symmetric/peer_race_test.cpp
+  unit/sim/symmetric/owner_write_test.cpp unit/sim/symmetric/peer_race_test.cpp
   unit/sim/network/nccl_cost_test.cpp unit/sim/network/traffic_test.cpp
     unit/sim/network/uneven_rooted_time_test.cpp
   unit/sim/scheduler/fault_test.cpp unit/sim/scheduler/play_test.cpp

@@ -36,14 +36,18 @@ shape_links() {
   done
 }
 
-# on_hosts COUNT COMMAND...: runs a rank on each host. Fails if any does.
-on_hosts() {
-  local rank process status=0 processes=()
-  for ((rank = 0; rank < $1; ++rank)); do
-    RANK=$rank WORLD_SIZE=$1 MASTER_ADDR=${MASTER_ADDR:-10.0.0.1} MASTER_PORT=29500 \
-      ip netns exec "host$rank" "${@:2}" &
+# placed 'HOST...' COMMAND...: runs a rank on each of these hosts. Fails if any does.
+placed() {
+  local hosts rank process status=0 processes=()
+  read -ra hosts <<<"$1"
+  for rank in "${!hosts[@]}"; do
+    RANK=$rank WORLD_SIZE=${#hosts[@]} MASTER_ADDR=${MASTER_ADDR:-10.0.0.1} MASTER_PORT=29500 \
+      ip netns exec "host${hosts[rank]}" "${@:2}" &
     processes+=($!)
   done
   for process in "${processes[@]}"; do wait "$process" || status=$?; done
   return "$status"
 }
+
+# on_hosts COUNT COMMAND...: does the same with one rank on each host.
+on_hosts() { placed "$(seq -s ' ' 0 $(($1 - 1)))" "${@:2}"; }

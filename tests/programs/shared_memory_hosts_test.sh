@@ -13,19 +13,6 @@ program=$PWD/program # Another user must be able to run it.
 cp "$built" "$program"
 chmod a+rx . "$program"
 
-# placed 'HOST...' COMMAND...: runs a rank on each of these hosts. Fails if any does.
-placed() {
-  local hosts rank process status=0 processes=()
-  read -ra hosts <<<"$1"
-  for rank in "${!hosts[@]}"; do
-    RANK=$rank WORLD_SIZE=${#hosts[@]} MASTER_ADDR=10.0.0.1 MASTER_PORT=29500 \
-      ip netns exec "host${hosts[rank]}" "${@:2}" &
-    processes+=($!)
-  done
-  for process in "${processes[@]}"; do wait "$process" || status=$?; done
-  return "$status"
-}
-
 for hosts in '0 0 1 1' '0 1 0 1'; do
   exits 0 placed "$hosts" "$program" bits
   says 'has the right bits, and 1 segments' 4

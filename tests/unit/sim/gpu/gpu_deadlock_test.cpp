@@ -5,6 +5,8 @@
 namespace rankwise::test {
 namespace {
 
+TEST_SUITE_BEGIN("sim");
+
 /// Each of two ranks lets a stream wait for a receive, runs `between`, and only then sends.
 RankMain receive_first(const std::function<void(const Stream&, const Tensor&)>& between) {
   return [between](ProcessGroup& world) {
@@ -87,6 +89,8 @@ TEST_CASE("a mismatch reaches the host's next wait for the GPU, and every wait f
   });
   CHECK_SAYS(error, "job.cpp:1");
 }
+
+TEST_SUITE_END();
 
 }  // namespace
 }  // namespace rankwise::test

@@ -7,6 +7,8 @@
 namespace rankwise::test {
 namespace {
 
+TEST_SUITE_BEGIN("sim");
+
 TEST_CASE("memory_use counts each rank's own tensors, and views once") {
   on_both_gpus(2, [](ProcessGroup& world) {
     const std::int64_t count = 100 * (std::int64_t{1} + world.rank());
@@ -98,6 +100,8 @@ TEST_CASE("memory_use counts the tensors of a real GPU") {
   }
   CHECK(memory_use(gpu).bytes == before);
 }
+
+TEST_SUITE_END();
 
 }  // namespace
 }  // namespace rankwise::test

@@ -8,6 +8,8 @@
 namespace rankwise::test {
 namespace {
 
+TEST_SUITE_BEGIN("sim");
+
 TEST_CASE("a stream runs its kernels in order, streams overlap, and the host runs ahead") {
   on_both_gpus(1, [](ProcessGroup& world) {
     const Stream a = Stream::create(world.device());
@@ -366,6 +368,8 @@ TEST_CASE("faults apply to kernels") {
   config.sim.faults = {{.kind = Fault::Kind::Stall, .rank = 1, .at_time = 5ms}};
   CHECK(caught<TimeoutError>([&] { simulate(config, step); }).ranks == std::vector{1});
 }
+
+TEST_SUITE_END();
 
 }  // namespace
 }  // namespace rankwise::test

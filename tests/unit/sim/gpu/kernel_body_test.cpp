@@ -7,6 +7,8 @@
 namespace rankwise::test {
 namespace {
 
+TEST_SUITE_BEGIN("sim");
+
 void with_body_values(const std::function<void(const Stream&, const Tensor&, const Tensor&)>& f) {
   rankwise::run(slow_gpus(1, "virtual"), [&](ProcessGroup& world) {
     f(Stream::create(world.device()), tensor({1, 2, 3, 4}).to(world.device()).named("x"),
@@ -139,6 +141,8 @@ TEST_CASE("a kernel on the host races with a call in flight") {
                 reads(Stream(), x, 1);
               }));
 }
+
+TEST_SUITE_END();
 
 }  // namespace
 }  // namespace rankwise::test

@@ -7,6 +7,8 @@
 namespace rankwise::test {
 namespace {
 
+TEST_SUITE_BEGIN("sim");
+
 TEST_CASE("a race between two streams names both kernels and the missing wait") {
   const Caught race = error_on_both_gpus<RaceError>(1, [](ProcessGroup& world) {
     const Tensor x = gpu_floats(world, 8).named("x");
@@ -201,6 +203,8 @@ TEST_CASE("a rank's threads may use its GPU, and other ranks may not") {
   tensors[0].copy_from(tensors[1]);
   CHECK(tensors[0].to_vector<int>() == std::vector{1});
 }
+
+TEST_SUITE_END();
 
 }  // namespace
 }  // namespace rankwise::test

@@ -5,6 +5,8 @@
 namespace rankwise::test {
 namespace {
 
+TEST_SUITE_BEGIN("sim");
+
 TEST_CASE("a virtual graph computes, calls and takes time at each launch, and only then") {
   on_both_gpus(2, [](ProcessGroup& world) {
     const Stream stream = Stream::create(world.device());
@@ -99,6 +101,8 @@ TEST_CASE("a virtual graph cannot keep a body that may refer to variables") {
                 Graph::capture(stream, [&] { stream.launch({}, [] {}); }));
   });
 }
+
+TEST_SUITE_END();
 
 }  // namespace
 }  // namespace rankwise::test
