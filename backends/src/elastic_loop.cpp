@@ -99,7 +99,8 @@ class MemberLoop {
         fmt::format("{} could not join: {}", format_ranks(ranks), text_of(error)), ranks));
   }
 
-  /// A real job that changes its size says so. On the simulator, the config has asked for it.
+  /// Prints a line on rank 0 when a real job has lost or gained members. The simulator prints none,
+  /// because its config has asked for the change.
   void announce(const Rank& rank, const Generation& generation) const {
     const bool has_all_founders =
         generation.number == 0 && std::ssize(generation.members) == member_.view().next_id;

@@ -55,7 +55,8 @@ std::shared_ptr<Crashes> watch_crashes(Config& config) {
   return crashes;
 }
 
-/// Follows symbolic links and leaves them in place, as the writer of a trace does.
+/// Removes the regular file that `path` leads to. Symbolic links stay, as they do when a trace is
+/// written.
 void remove_plain_file(const std::filesystem::path& path) {
   std::error_code ignored;
   const std::filesystem::path file = std::filesystem::canonical(path, ignored);

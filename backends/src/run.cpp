@@ -72,7 +72,9 @@ void detail::run_resolved(const Config& config, const RankMain& rank_main) {
   try {
     run_world(config, rank_main, failed);
   } catch (const Preempted&) {
-    throw;  // Without a handler, the stack is not unwound, and the world's objects would stay.
+    // An exception that nothing catches unwinds no stack. This handler makes sure that the world's
+    // objects are destroyed before a Preempted ends the process.
+    throw;
   }
 }
 

@@ -17,7 +17,8 @@
 namespace rankwise::detail {
 namespace {
 
-/// The members that got furthest know how the job has ended, unless they were dropped.
+/// Throws what has ended the job, unless it has finished. The members' results may differ, and
+/// those of the latest generation count.
 void conclude_job(const std::vector<MemberResult>& results) {
   const MemberResult& best = *std::ranges::max_element(results, {}, [](const MemberResult& result) {
     return std::tuple(result.kind == Decision::Kind::Finished && result.generation >= 0,

@@ -19,8 +19,9 @@ using detail::View;
 
 namespace {
 
-/// The protocol repeats its messages a few times in each patience(), which is a second. Where the
-/// timeout is many hours, the simulator stretches that, so that a wait takes at most this many.
+/// The protocol repeats its messages a few times in each patience(), which is normally a second.
+/// Waiting out a timeout of many hours would then take too many events. So the simulator lengthens
+/// patience() until a timeout holds at most this many of them.
 constexpr int kMaxPatiencesInTimeout = 3600;
 
 Decision dropped(std::string reason) {
@@ -65,7 +66,7 @@ void MembershipNetwork::report(int process, Report report, Time time) {
 void MembershipNetwork::exit(int process) { end(process, dropped("its thread has ended")); }
 
 void MembershipNetwork::run() {
-  while (!has_news_) {
+  while (!has_result_) {
     if (std::ranges::none_of(processes_, [&](const Process& own) { return can_act(own); })) {
       for (int i = 0; i < process_count(); ++i) {
         const int id = processes_[i].id;
@@ -79,7 +80,7 @@ void MembershipNetwork::run() {
     if (events_.empty()) throw_protocol_error("a process waits, and no message or tick is due");
     process_first_event();
   }
-  has_news_ = false;
+  has_result_ = false;
 }
 
 const std::optional<Decision>& MembershipNetwork::decision(int process) const {
@@ -102,7 +103,7 @@ std::optional<View> MembershipNetwork::start_world() {
     own.protocol->world_started();
   }
   generations_.start_world();
-  disturbed_ = true;
+  past_start_ = true;
   return *view;
 }
 
@@ -164,7 +165,7 @@ void MembershipNetwork::pass_to_protocol(Event& event) {
   const Time clock = read_clock(own);
   if (auto* report = std::get_if<Report>(&event.what)) {
     own.phase = Phase::Deciding;
-    last_news_ = now_;
+    last_progress_ = now_;
     protocol.report(std::move(*report), clock);
   } else if (const auto* arrival = std::get_if<Arrival>(&event.what)) {
     protocol.receive(arrival->message, clock);
@@ -207,8 +208,8 @@ void MembershipNetwork::take_decision(int process, const Decision& decision) {
     throw_protocol_error("a process was given a generation that does not list it");
   if (std::exchange(own.id, member->id) != member->id) watch_crash(process);
   add(now_ + timeout_, {process, StartTimeout{decision.view.number}});
-  has_news_ = true;
-  last_news_ = now_;
+  has_result_ = true;
+  last_progress_ = now_;
 }
 
 void MembershipNetwork::abort_start(int process, const std::vector<int>& lost,
@@ -222,7 +223,7 @@ void MembershipNetwork::abort_start(int process, const std::vector<int>& lost,
   own.start_error = std::make_exception_ptr(detail::MembershipChange(
       fmt::format("the world of generation {} cannot start, as {}", view.number, reason), ranks));
   own.phase = Phase::Aborted;
-  has_news_ = true;
+  has_result_ = true;
 }
 
 void MembershipNetwork::time_out_start(int process, int generation) {
@@ -241,9 +242,10 @@ bool MembershipNetwork::is_connecting(const Peer& member, int generation) const 
   return other.phase == Phase::Connecting && other.decision.value().view.number == generation;
 }
 
-// A leader must still be heard twice in each patience(), however long nothing has happened.
+// Ticks become rarer while nothing happens, to save events. They still come twice in each
+// patience(), or else the members would take their leader for lost.
 Time MembershipNetwork::tick_period() const {
-  return std::max(Time(1), std::clamp((now_ - last_news_) / 32, patience_ / 10, patience_ / 2));
+  return std::max(Time(1), std::clamp((now_ - last_progress_) / 32, patience_ / 10, patience_ / 2));
 }
 
 Time MembershipNetwork::read_clock(Process& process) {
@@ -282,7 +284,7 @@ void MembershipNetwork::transmit(int sender, Event event) {
 
 // Most latencies are near 50 us, and a few are 20 times as long, which reorders the messages.
 Time MembershipNetwork::draw_latency() {
-  if (!disturbed_ && now_ == Time::zero()) return Time::zero();
+  if (!past_start_ && now_ == Time::zero()) return Time::zero();
   const Time least =
       std::min<Time>(std::chrono::microseconds(50), std::min(patience_, timeout_) / 1000);
   const auto draw = static_cast<std::int64_t>(random_() % 1000);
@@ -314,7 +316,8 @@ Time MembershipNetwork::resume_time(const Process& process) {
   return process.id == detail::kNewcomer ? now_ : faults_.of(process.id).resume_time(now_);
 }
 
-// A process that is frozen for ever may still be about to crash, as its world has reported.
+// A process that is frozen for ever still counts if its crash is due, because that crash has yet to
+// be processed.
 bool MembershipNetwork::can_act(const Process& process) {
   if (process.phase == Phase::Unused || process.phase == Phase::Ended) return false;
   if (process.id == detail::kNewcomer) return process.phase != Phase::Due;
@@ -346,8 +349,8 @@ void MembershipNetwork::end(int process, Decision decision) {
   if (own.phase == Phase::Connecting) abort_start(process, {own.id}, decision.reason);
   own.phase = Phase::Ended;
   own.decision = std::move(decision);
-  disturbed_ = has_news_ = true;
-  last_news_ = now_;
+  past_start_ = has_result_ = true;
+  last_progress_ = now_;
   if (rendezvous_ == process) rendezvous();
 }
 

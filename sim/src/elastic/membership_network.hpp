@@ -143,9 +143,10 @@ class MembershipNetwork {
   Time now_{};
   std::map<EventKey, Event> events_;
   std::uint64_t events_added_ = 0;
-  bool disturbed_ = false;  // Whether a process has ended, or a world has started.
-  bool has_news_ = false;
-  Time last_news_{};
+  // Whether a process has ended or a world has started. Until then, messages at time 0 are instant.
+  bool past_start_ = false;
+  bool has_result_ = false;  // Whether run() must return, because a thread may have its answer.
+  Time last_progress_{};     // The time of the latest report, decision or end of a process.
   std::vector<int> crashes_;
 };
 

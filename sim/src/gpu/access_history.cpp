@@ -8,8 +8,8 @@
 namespace rankwise::sim {
 namespace {
 
-/// Returns whether `later` stands in for `earlier` in the bytes that both touch.
-bool stands_in(const Access& later, const Access& earlier, const VectorClock& clock) {
+/// Returns whether `later` supersedes `earlier` in the bytes that both touch.
+bool supersedes(const Access& later, const Access& earlier, const VectorClock& clock) {
   return (later.writes || !earlier.writes) &&
          (later.task == earlier.task || earlier.task->happens_before(clock));
 }
@@ -58,7 +58,7 @@ void AccessHistory::add(Access access, const VectorClock& clock) {
     for (auto other = strided.lower_bound(region.begin);
          other != strided.end() && other->first <= last;) {
       const bool replaced =
-          includes(region, other->second.region) && stands_in(access, other->second, clock);
+          includes(region, other->second.region) && supersedes(access, other->second, clock);
       other = replaced ? strided.erase(other) : std::next(other);
     }
   }
@@ -79,7 +79,7 @@ void AccessHistory::add_contiguous(Access access, const VectorClock& clock) {
       segment = segments_.emplace_hint(segment, at, Segment{gap_end});
     }
     std::erase_if(segment->second.accesses,
-                  [&](const auto& earlier) { return stands_in(*added, *earlier, clock); });
+                  [&](const auto& earlier) { return supersedes(*added, *earlier, clock); });
     segment->second.accesses.push_back(added);
   }
   merge(added->region.begin, end);

@@ -11,7 +11,7 @@
 
 namespace rankwise::sim {
 
-/// An access is forgotten once a later one stands in for it, which is one that covers its bytes,
+/// An access is forgotten once a later one supersedes it. Such an access covers its bytes,
 /// happens after it, and conflicts with all that it conflicts with. So the history grows with the
 /// number of streams and of distinct ranges, and not with the number of accesses.
 class AccessHistory {
@@ -56,8 +56,8 @@ class AccessHistory {
   static constexpr std::uint64_t kRecentTasks = 8'192;
 
   Segments segments_;  // The contiguous accesses.
-  // The key is a bound on the accesses' extent, and so on how far below an address one that covers
-  // it can begin. A long access thus does not widen the search among the short ones.
+  // The strided accesses, grouped by an upper bound on their length. A search must begin that far
+  // below its address, so the groups keep a long access from slowing the search among short ones.
   std::map<Address, Strided> strided_;
   std::size_t trim_at_ = kSmallHistory;
 };

@@ -131,7 +131,8 @@ void RaceDetector::stream_waits(StreamOrder& stream, const VectorClock& clock, c
 void RaceDetector::host_waits(const VectorClock& clock) {
   host_.join(clock);
   if (call_streams_.size() < trim_streams_at_) return;
-  // Later calls follow such a stream's work anyway, and its group may have been dropped.
+  // This forgets the streams that the host has waited for, as their groups may have been dropped.
+  // No order is lost, because all later calls follow what the host has waited for.
   std::erase_if(call_streams_, [&](const auto& entry) { return host_.covers(entry.second.last); });
   trim_streams_at_ = 2 * call_streams_.size() + 32;
 }

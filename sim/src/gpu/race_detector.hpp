@@ -53,7 +53,8 @@ class RaceDetector {
   /// world.
   RequestOrder add_calls(const StreamOrder& stream, std::span<const Operation> calls);
 
-  /// The order of a request that follows no stream is empty, and its timing may be null.
+  /// Tells the check between ranks of a request that is about to be submitted. If the request
+  /// follows no stream, `request` is empty and `timing` may be null.
   void will_submit(std::shared_ptr<RequestTiming> timing, const RequestOrder& request);
   /// These two count as the wait for the request's calls.
   void event_waits(std::shared_ptr<RequestTiming> timing, const RequestOrder& request,

@@ -1,5 +1,5 @@
-// Runs the bodies of a virtual GPU's kernels, and holds each to what its kernel has declared. It
-// has a lock of its own, because a body may share its work with other threads.
+// Runs the bodies of a virtual GPU's kernels, and checks that each uses only what its kernel has
+// declared. It has a lock of its own, because a body may share its work with other threads.
 
 #pragma once
 

@@ -247,7 +247,7 @@ void VirtualGpu::synchronize(const Stream& stream, const CallSite& site) {
 }
 
 void VirtualGpu::synchronize(const Event& event, const CallSite& site) {
-  // Ranks may share a host event, which then means nothing to those that did not record it.
+  // Ranks may share a host event. Only the rank that recorded it has a time to wait for.
   if (!visible() && is_foreign_thread()) return;
   bodies_.require_outside("synchronize", site);
   std::unique_lock held = enter("synchronize", site);

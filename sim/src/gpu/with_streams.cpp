@@ -41,7 +41,7 @@ struct OpenRequest {
   /// It is null unless the request has tensors on the GPU.
   std::shared_ptr<Request> copy;
 
-  /// Returns whether all its tensors are on the GPU, so that it has passed the race guard by.
+  /// Returns whether all its tensors are on the GPU, in which case it bypasses the race guard.
   bool on_gpu() const { return copy && std::ranges::all_of(request->operations(), needs_no_guard); }
 };
 

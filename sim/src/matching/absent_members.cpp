@@ -41,8 +41,8 @@ Tensor reduce_with_absent(const Match& match) {
   return total;
 }
 
-/// Fills each piece of the receiver's output. `sent` takes the index in the match of the call that
-/// speaks for the sender, and returns what it sends.
+/// Fills each piece of the receiver's output. `sent(i)` returns what the i-th call of the match
+/// sends. An absent member sends the same as the first.
 void receive_from_all(const Operation& receiver, const Match& match,
                       const std::function<Tensor(std::size_t)>& sent) {
   const detail::Partition incoming = detail::Partition::incoming(receiver);

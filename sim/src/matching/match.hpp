@@ -18,7 +18,8 @@ enum class Origin { Program, Ring, Exchange };
 
 /// One call of a submitted request.
 struct PostedCall : detail::PostedCall {
-  /// The time of the rank's host when it made the call. The matcher may put it later.
+  /// The time of the rank's host when it made the call. In the first call of a matched collective,
+  /// the matcher replaces it by the time at which the last member arrived.
   Time made{};
   /// It may be null if the host stays blocked until the call has ended.
   std::shared_ptr<RequestTiming> timing;

@@ -49,7 +49,7 @@ class Matcher {
   std::map<detail::Series, std::list<PostedCall>> transfers_;
   // The unmatched collectives of each rank. Only the first of each list counts as arrived.
   PerRank<std::list<PostedCall>> collectives_;
-  // For each rank, when the last member had made its latest matched collective, and all before.
+  // For each rank, the time by which all members had arrived at all of its matched collectives.
   PerRank<Time> last_met_;
   // How many members have arrived at each group's next collective.
   std::map<GroupKey, int> arrivals_;

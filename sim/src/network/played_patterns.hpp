@@ -35,7 +35,8 @@ class PlayedPatterns {
     ByTier crossing;
   };
   struct Known {
-    /// The key is the kind, the root, and the bytes' range, within which the loads grow with them.
+    /// The key is the call's kind, its root, and the range of sizes that it falls in. Within one
+    /// such range, the loads are proportional to the size.
     std::map<std::tuple<CallKind, int, int>, Pattern> patterns;
     std::map<int, SlowestHop> hops;  // By the distance from a sender to its receiver.
   };
@@ -45,7 +46,8 @@ class PlayedPatterns {
                           std::span<const int> loaded) const;
   Pattern ring_pattern(const Match& match, CallSpec call);
   SlowestHop slowest_hop(const Group& group, int distance) const;
-  /// Returns how many of the ranks on a link of a played rank there are for each played one.
+  /// Returns the number of ranks that share `rank`'s link of that tier, divided by the number of
+  /// played ranks among them.
   double ranks_per_played(int rank, Tier tier) const;
 
   const detail::PlayedRanks* played_;

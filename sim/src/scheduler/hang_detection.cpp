@@ -165,7 +165,7 @@ detail::Reports World::reports(ReportPurpose purpose) const {
       add(posted);
   }
   for (const auto& [id, flow] : traffic_.flows()) {
-    // In a generation, the blame costs a member its place.
+    // An elastic job drops the members that are blamed, so there only the worst fault counts.
     std::vector<int> blamed = faults_.blamed(ids_of(flow.match), ids_, now_,
                                              /*only_worst=*/generation_timeout_.has_value());
     for (int& rank : blamed) rank = static_cast<int>(std::ranges::find(ids_, rank) - ids_.begin());

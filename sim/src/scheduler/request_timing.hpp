@@ -37,7 +37,8 @@ struct RequestTiming : std::enable_shared_from_this<RequestTiming> {
   std::size_t ended_calls = 0;
   Time latest_end{};
   std::vector<std::uint64_t> flows;  ///< The ids of the flows that its calls have joined.
-  /// What its calls tell their partners of the GPUs' order, and what they have been told.
+  /// For PeerRaceCheck: the GPU work that precedes this request, and that which precedes its
+  /// partners' calls.
   WorldClock sent;
   WorldClock received;
 };

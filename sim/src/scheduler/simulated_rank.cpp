@@ -99,7 +99,8 @@ void SimulatedRank::poll_for(Subject subject, const Request* request, Time deadl
   }
 }
 
-// A loop that queues kernels until something is done is a polling loop too, in the end.
+// A kernel between two polls counts as progress, but only kMaxIdlePolls times. After that, a loop
+// that queues kernels until something is done counts as a polling loop too.
 void SimulatedRank::note_kernel() {
   state_.mirrors.note_kernel();
   if (polled_this_pass_.empty() || kernels_between_polls_ >= detail::kMaxIdlePolls) return;

@@ -16,7 +16,8 @@ namespace rankwise::sim {
 /// Every function that parks also returns when the world fails.
 class SimulatedRank final : public CommunicationPrimitive {
  public:
-  /// What a poll asks about. Holding it keeps its address from being taken for another's.
+  /// The request or the event that a poll asks about. Its address identifies it, and the pointer
+  /// keeps that address from being reused.
   using Subject = std::shared_ptr<const void>;
 
   SimulatedRank(std::shared_ptr<World> world, int rank, Jitter jitter);

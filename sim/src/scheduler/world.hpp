@@ -203,8 +203,8 @@ class World {
   std::uint64_t seed_;
   Jitter jitter_;
   detail::PlayedRanks played_;
-  std::optional<Time>
-      generation_timeout_;  // The config's timeout. It is empty outside run_elastic().
+  // The config's timeout. It is empty outside run_elastic().
+  std::optional<Time> generation_timeout_;
   std::vector<int> ids_;
   FaultTable faults_;
   PerRank<RankState> rank_states_{played_};

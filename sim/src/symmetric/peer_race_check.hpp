@@ -79,7 +79,8 @@ class PeerRaceCheck {
   struct RankOrder {
     std::vector<std::variant<LoggedAccess, LoggedSubmit, LoggedWait>> log;
     WorldClock known_to_host;
-    /// What the work behind each of these calls knows too. The oldest comes first.
+    /// The calls that only streams have waited for, oldest first. Each has the other GPUs' work
+    /// that precedes whatever follows that call.
     std::vector<std::pair<Stamp, WorldClock>> known_to_streams;
     /// What the rank's latest request without a timing tells its partners.
     WorldClock sent;

@@ -41,7 +41,8 @@ void Enrolment::run(asio::io_context& io, Acceptor& acceptor, const Credentials&
   } else if (!failure_) {
     compare_settings();
   } else if (!restarts_overlap_ || !detail::holds<PeerError>(failure_)) {
-    // Otherwise, the lost rank's replacement would be told of a failure that is not its own.
+    // Late ranks are told of the failure too. That is left out after a loss that restarts the job,
+    // since a rank of the next attempt would get an error that is not its own.
     run_until(io, Clock::now() + kLinger, [&] { return arrivals_ >= size_; });
   }
   if (failure_) std::rethrow_exception(failure_);

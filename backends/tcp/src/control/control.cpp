@@ -78,8 +78,8 @@ void Control::handle_coordinator_message(const Json& message) {
   }
 }
 
-// The kernel of a frozen process still acknowledges what it is sent. Between only two hosts,
-// nothing tells which one is cut off.
+// The kernel of a frozen process still acknowledges what it is sent, so unacknowledged bytes show a
+// cut. With only one other host, nothing tells which of the two is cut off.
 std::vector<int> Control::cut_off_ranks() {
   std::vector<int> own{0};
   std::set<asio::ip::address> other_hosts;

@@ -51,7 +51,7 @@ Link::Channel& Link::channel(std::uint64_t number) {
 }
 
 [[gnu::noinline]] Link::Channel& Link::add_channel(std::uint64_t number) {
-  // Waiting until the number has doubled keeps the cost for each channel constant.
+  // Idle channels are erased only when the map has doubled, which keeps the cost for each constant.
   if (channels_.size() > 2 * channels_after_sweep_ + 16) {
     std::erase_if(channels_, [](const auto& entry) {
       return entry.second.posted.empty() && entry.second.unexpected.empty();

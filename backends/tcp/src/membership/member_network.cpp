@@ -135,8 +135,8 @@ bool MemberNetwork::hold_port(std::uint16_t port) {
   }
 }
 
-// A job under run() may have the same id and port. Two jobs without an id may have only their
-// rendezvous's ports to tell them apart, and their spare ports can coincide.
+// The word "elastic" keeps out a job under run() that has the same id and port. The port keeps two
+// jobs without an id apart, because their spare ports can coincide.
 Credentials MemberNetwork::credentials(const std::string& token) const {
   return {rendezvous_.secret,
           fmt::format("{} elastic {} {}", rendezvous_.job, rendezvous_.ports.front(), token)};
