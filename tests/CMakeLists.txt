@@ -254,17 +254,17 @@ rankwise_test(perfetto HEAVY ${programs}/formats/perfetto_test.sh
   ${cli} $<TARGET_FILE:rank_program> ${PROJECT_SOURCE_DIR}/build/perfetto)
 rankwise_test(plan ${programs}/plan_test.sh ${cli})
 rankwise_test(stored ${programs}/stored_test.sh ${cli} ${CMAKE_CURRENT_SOURCE_DIR}/stored)
-rankwise_test(start_up ${programs}/start_up_test.sh $<TARGET_FILE:rank_program>)
-rankwise_test(start_up.hosts HEAVY ${programs}/start_up_hosts_test.sh $<TARGET_FILE:rank_program>)
+rankwise_test(start_up ${programs}/tcp/start_up_test.sh $<TARGET_FILE:rank_program>)
+rankwise_test(start_up.hosts HEAVY ${programs}/tcp/start_up_hosts_test.sh $<TARGET_FILE:rank_program>)
 rankwise_test(shared_memory
-  ${programs}/shared_memory_test.sh ${cli} $<TARGET_FILE:rank_program> ${faults})
+  ${programs}/tcp/shared_memory_test.sh ${cli} $<TARGET_FILE:rank_program> ${faults})
 rankwise_test(shared_memory.hosts HEAVY
-  ${programs}/shared_memory_hosts_test.sh $<TARGET_FILE:rank_program>
+  ${programs}/tcp/shared_memory_hosts_test.sh $<TARGET_FILE:rank_program>
   $<TARGET_FILE:conformance_tests>)
-rankwise_test(frozen HEAVY ${programs}/frozen_test.sh
+rankwise_test(frozen HEAVY ${programs}/tcp/frozen_test.sh
   ${cli} $<TARGET_FILE:rank_program> $<TARGET_FILE:rank_program_on_double>)
-rankwise_test(hosts HEAVY ${programs}/hosts_test.sh $<TARGET_FILE:rank_program>)
-rankwise_test(many_ranks HEAVY ${programs}/many_ranks_test.sh ${cli} $<TARGET_FILE:rank_program>)
+rankwise_test(hosts HEAVY ${programs}/tcp/hosts_test.sh $<TARGET_FILE:rank_program>)
+rankwise_test(many_ranks HEAVY ${programs}/tcp/many_ranks_test.sh ${cli} $<TARGET_FILE:rank_program>)
 set_tests_properties(frozen hosts many_ranks PROPERTIES RUN_SERIAL ON)  # Crowded, all seem frozen.
 if(NOT CMAKE_BUILD_TYPE STREQUAL "Debug")  # A sanitizer has an operator new of its own.
   rankwise_program(allocations_test programs/allocations_test.cpp)

@@ -2,7 +2,7 @@
 # How processes on one host start a job: its secret, its id, its configs and its descriptors.
 program=$1
 # shellcheck source=tests/programs/checks.sh
-source "$(dirname "$0")/checks.sh"
+source "$(dirname "$0")/../checks.sh"
 export HOME=$PWD/home
 mkdir home elsewhere
 

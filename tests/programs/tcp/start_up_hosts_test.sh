@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Jobs that start on a network that is not ready, or behind a service. Hosts are network namespaces.
 # shellcheck source=tests/programs/hosts.sh
-source "$(dirname "$0")/hosts.sh"
+source "$(dirname "$0")/../hosts.sh"
 program=$1
 # shellcheck source=tests/programs/checks.sh
-source "$(dirname "$0")/checks.sh"
+source "$(dirname "$0")/../checks.sh"
 export HOME=$PWD RANKWISE_CONFIG=$PWD/world.json
 echo '{"timeout": 60}' >world.json
 make_hosts 3

@@ -3,7 +3,7 @@
 # they wait do not count that time. The jobs run side by side, as each takes some seconds.
 rankwise=$1 program=$2 program_on_double=$3
 # shellcheck source=tests/programs/checks.sh
-source "$(dirname "$0")/checks.sh"
+source "$(dirname "$0")/../checks.sh"
 
 echo '{"timeout": 4}' >impatient.json
 echo '{"timeout": 4, "backend": "nccl"}' >nccl.json

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Ranks on several hosts, which are network namespaces.
 # shellcheck source=tests/programs/hosts.sh
-source "$(dirname "$0")/hosts.sh"
+source "$(dirname "$0")/../hosts.sh"
 program=$1
 # shellcheck source=tests/programs/checks.sh
-source "$(dirname "$0")/checks.sh"
+source "$(dirname "$0")/../checks.sh"
 
 export HOME=$PWD  # The hosts share the secret in this folder.
 make_hosts 4

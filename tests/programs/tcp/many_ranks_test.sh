@@ -3,7 +3,7 @@
 # enough descriptors for a connection to every other rank.
 rankwise=$1 program=$2
 # shellcheck source=tests/programs/checks.sh
-source "$(dirname "$0")/checks.sh"
+source "$(dirname "$0")/../checks.sh"
 
 # shellcheck disable=SC2016  # Each rank expands these.
 exits 0 "$rankwise" run -n 128 -- sh -c 'ulimit -n $((RANK == 0 ? 192 : 64)); exec "$0" sum' "$program"

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # Shared memory in a world of several hosts, which are network namespaces with a small /dev/shm.
 # shellcheck source=tests/programs/hosts.sh
-source "$(dirname "$0")/hosts.sh"
+source "$(dirname "$0")/../hosts.sh"
 built=$1 conformance=$2
 # shellcheck source=tests/programs/checks.sh
-source "$(dirname "$0")/checks.sh"
+source "$(dirname "$0")/../checks.sh"
 
 export RANKWISE_SECRET=ours
 mount -t tmpfs -o size=64m none /dev/shm

@@ -2,7 +2,7 @@
 # Processes of one host share memory where they can, and get the same bits where they cannot.
 rankwise=$1 program=$2 faults=$3
 # shellcheck source=tests/programs/checks.sh
-source "$(dirname "$0")/checks.sh"
+source "$(dirname "$0")/../checks.sh"
 
 job() { "$rankwise" run -n 3 -- "$@"; }
 exits 0 job "$program" bits
