@@ -6,11 +6,11 @@ add_library(rankwise_tools STATIC
     calibrate/table.cpp
   calibrate/gpu/calibrate_gpu.cpp calibrate/gpu/gpu_fit.cpp calibrate/gpu/operator_table.cpp
     calibrate/gpu/profiler_trace.cpp calibrate/gpu/trace_events.cpp calibrate/gpu/traced_call.cpp
-  plan/blocks.cpp plan/call_timer.cpp plan/layout.cpp plan/memory.cpp plan/model.cpp
+  plan/blocks.cpp plan/call_timer.cpp plan/json.cpp plan/layout.cpp plan/memory.cpp plan/model.cpp
     plan/passes.cpp plan/picture.cpp plan/plan.cpp plan/search.cpp plan/step.cpp plan/streams.cpp
     plan/tables.cpp plan/trace.cpp
-  report/analysis.cpp report/exposure.cpp report/report.cpp report/timeline.cpp
-    report/timeline_svg.cpp
+  report/analysis.cpp report/exposure.cpp report/report.cpp report/summary.cpp
+    report/summary_json.cpp report/summary_text.cpp report/timeline.cpp report/timeline_svg.cpp
   run/elastic_job.cpp
   util/files.cpp util/text.cpp util/words.cpp)
 rankwise_compile_options(rankwise_tools)

@@ -94,6 +94,15 @@ void add_config(CLI::App& command, std::string& file) {
       ->check(named);
 }
 
+CLI::Option* add_json(CLI::App& command, bool& json) {
+  return command.add_flag("--json", json, "Print one JSON document");
+}
+
+void add_csv_or_json(CLI::App& command, bool& csv, bool& json) {
+  CLI::Option* option = command.add_flag("--csv", csv, "Print comma-separated values");
+  add_json(command, json)->excludes(option);
+}
+
 CLI::App* add_calibrate(CLI::App& app, rankwise::cli::Calibration& options) {
   CLI::App* command = app.add_subcommand("calibrate", "Fit a cluster file to measurements");
   command
@@ -161,7 +170,7 @@ CLI::App* add_plan(CLI::App& app, rankwise::cli::Plan& plan) {
   choice("--overlap", plan.overlap, "Whether communication runs beside compute", {"on", "off"});
   choice("--modules", plan.modules, "A framework's fused kernels, or PyTorch's operators",
          {"fused", "plain"});
-  command->add_flag("--csv", plan.csv, "Print comma-separated values");
+  add_csv_or_json(*command, plan.csv, plan.json);
   command->add_option("--trace", plan.trace, "Write the first layout's step, for Perfetto")
       ->type_name("FILE");
   command->add_option("--svg", plan.svg, "Draw the layouts' time and memory")->type_name("FILE");
@@ -203,7 +212,7 @@ int dispatch(int argc, char** argv) {
   timing->add_option("--sizes", bench.sizes, "In bytes, as 8,64KiB,1GiB")
       ->delimiter(',')
       ->capture_default_str();
-  timing->add_flag("--csv", bench.csv, "Print comma-separated values");
+  add_csv_or_json(*timing, bench.csv, bench.json);
 
   rankwise::cli::Calibration calibration;
   const CLI::App* calibrate = add_calibrate(app, calibration);
@@ -211,10 +220,12 @@ int dispatch(int argc, char** argv) {
   rankwise::cli::Plan plan;
   const CLI::App* planning = add_plan(app, plan);
 
-  std::string svg;
+  rankwise::cli::Report reporting;
   CLI::App* report = app.add_subcommand("report", "Say where a trace's time goes");
-  report->add_option("TRACE", file, "The file that the config's \"trace\" named")->required();
-  report->add_option("--svg", svg, "Draw the ranks' timeline to this file");
+  report->add_option("TRACE", reporting.trace, "The file that the config's \"trace\" named")
+      ->required();
+  report->add_option("--svg", reporting.svg, "Draw the ranks' timeline to this file");
+  add_json(*report, reporting.json);
 
   std::string output;
   rankwise::train::ExportOptions exporting;
@@ -240,7 +251,7 @@ int dispatch(int argc, char** argv) {
   if (*timing) rankwise::cli::run_bench(bench);
   if (*calibrate) rankwise::cli::calibrate(calibration);
   if (*planning) rankwise::cli::run_plan(plan);
-  if (*report) rankwise::cli::report(file, svg);
+  if (*report) rankwise::cli::run_report(reporting);
   if (*join) rankwise::cli::export_file(file, output, exporting);
   if (!*run) return 0;
   if (!job.command.empty() || program.empty())

@@ -253,6 +253,7 @@ rankwise_test(exit ${programs}/exit_test.sh ${cli} $<TARGET_FILE:rank_program>)
 rankwise_test(perfetto HEAVY ${programs}/formats/perfetto_test.sh
   ${cli} $<TARGET_FILE:rank_program> ${PROJECT_SOURCE_DIR}/build/perfetto)
 rankwise_test(plan ${programs}/plan_test.sh ${cli})
+rankwise_test(json python3 ${programs}/formats/json_check.py ${cli} $<TARGET_FILE:rank_program>)
 rankwise_test(stored ${programs}/stored_test.sh ${cli} ${CMAKE_CURRENT_SOURCE_DIR}/stored)
 rankwise_test(start_up ${programs}/tcp/start_up_test.sh $<TARGET_FILE:rank_program>)
 rankwise_test(start_up.hosts HEAVY ${programs}/tcp/start_up_hosts_test.sh $<TARGET_FILE:rank_program>)

@@ -3,8 +3,10 @@
 
 #include "bench/bench.hpp"
 
+#include <fcntl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -15,9 +17,11 @@
 #include "rankwise/detail/config/launcher.hpp"
 #include "rankwise/detail/config/played_ranks.hpp"
 #include "rankwise/detail/text.hpp"
+#include "rankwise/detail/util/descriptor.hpp"
 #include "rankwise/detail/util/units.hpp"
 #include "rankwise/errors.hpp"
 #include "util/files.hpp"
+#include "util/json_output.hpp"
 
 namespace rankwise::cli {
 namespace {
@@ -110,10 +114,61 @@ Seconds measure(const ProcessGroup& world, const Op& op, std::int64_t elements, 
                     call);
 }
 
+/// The figures of one size. The members have the names of the columns.
+struct BenchResult {
+  std::string op;
+  int ranks;
+  std::int64_t bytes;
+  double time_us;
+  double algbw_GBps;
+  double busbw_GBps;
+};
+
+BenchResult time_size(const ProcessGroup& world, const Op& op, std::int64_t size, bool simulated) {
+  const std::int64_t parts = op.size == Partitioned ? world.size() : 1;
+  const std::int64_t elements = size / 4 / parts * parts;
+  const Seconds time = measure(world, op, elements, simulated);
+  const double speed = time > 0s ? 4 * static_cast<double>(elements) / time.count() / 1e9 : 0;
+  return {.op = std::string(op.name),
+          .ranks = world.size(),
+          .bytes = 4 * elements,
+          .time_us = time.count() * 1e6,
+          .algbw_GBps = speed,
+          .busbw_GBps = speed * bus_factor(op, world.size())};
+}
+
+/// While it lives, what this process writes to standard output goes to standard error.
+class StdoutToStderr {
+ public:
+  StdoutToStderr() { dup2(STDERR_FILENO, STDOUT_FILENO); }
+  ~StdoutToStderr() {
+    std::fflush(stdout);
+    dup2(stdout_.number(), STDOUT_FILENO);
+  }
+
+ private:
+  detail::Descriptor stdout_{fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), "stdout"};
+};
+
 void print_line(bool csv, const std::array<std::string, 6>& cells) {
   print(csv ? fmt::format("{}\n", fmt::join(cells, ","))
             : fmt::format("{:14} {:>13}\n", cells[0],
                           fmt::join(cells.begin() + 1, cells.end(), " ")));
+}
+
+void print_result(bool csv, const BenchResult& result) {
+  print_line(csv, {result.op, std::to_string(result.ranks), std::to_string(result.bytes),
+                   fmt::format("{:.3f}", result.time_us), fmt::format("{:.6g}", result.algbw_GBps),
+                   fmt::format("{:.6g}", result.busbw_GBps)});
+}
+
+JsonOutput result_json(const BenchResult& result) {
+  return {{"op", result.op},
+          {"ranks", result.ranks},
+          {"bytes", result.bytes},
+          {"time_us", result.time_us},
+          {"algbw_GBps", result.algbw_GBps},
+          {"busbw_GBps", result.busbw_GBps}};
 }
 
 }  // namespace
@@ -143,23 +198,24 @@ void run_bench(const Bench& bench) {
         stderr);
   }
 
+  // NCCL logs to standard output, which must hold nothing but the document.
+  std::optional<StdoutToStderr> redirection;
+  if (bench.json) redirection.emplace();
+  JsonOutput results;  // It stays null in a process that does not have the first rank.
   const int first_played = detail::PlayedRanks(resolved).list().front();
   run(config, [&](ProcessGroup& world) {
-    const bool prints = world.rank() == first_played;
-    if (prints)
+    const bool is_first = world.rank() == first_played;
+    if (is_first && !bench.json)
       print_line(bench.csv, {"op", "ranks", "bytes", "time_us", "algbw_GBps", "busbw_GBps"});
     for (const std::int64_t size : sizes) {
-      const std::int64_t parts = op.size == Partitioned ? world.size() : 1;
-      const std::int64_t elements = size / 4 / parts * parts;
-      const Seconds time = measure(world, op, elements, simulated);
-      const double speed = time > 0s ? 4 * static_cast<double>(elements) / time.count() / 1e9 : 0;
-      if (!prints) continue;
-      print_line(bench.csv,
-                 {std::string(op.name), std::to_string(world.size()), std::to_string(4 * elements),
-                  fmt::format("{:.3f}", time.count() * 1e6), fmt::format("{:.6g}", speed),
-                  fmt::format("{:.6g}", speed * bus_factor(op, world.size()))});
+      const BenchResult result = time_size(world, op, size, simulated);
+      if (is_first && bench.json) results.push_back(result_json(result));
+      if (is_first && !bench.json) print_result(bench.csv, result);
     }
   });
+  redirection.reset();
+  if (results.is_null()) return;
+  print(json_text({{"backend", resolved.backend}, {"predicted", simulated}, {"results", results}}));
 }
 
 }  // namespace rankwise::cli

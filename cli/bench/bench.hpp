@@ -15,10 +15,11 @@ struct Bench {
   std::string op = "allreduce";
   std::vector<std::string> sizes{"8", "1KiB", "64KiB", "1MiB", "16MiB"};
   bool csv = false;
+  bool json = false;
 };
 
 /// Starts the configured world, and times the call on all of its ranks. Rank 0 prints one line for
-/// each size. On the simulator, the times are predictions.
+/// each size, or one JSON document at the end. On the simulator, the times are predictions.
 void run_bench(const Bench& bench);
 
 }  // namespace rankwise::cli

@@ -32,6 +32,7 @@ struct Memory {
   double reserved() const;
   /// Also adds what the driver, the CUDA context and NCCL take.
   double needed() const;
+  double overhead() const { return needed() - allocated(); }
   bool fits(const Cluster& cluster) const {
     return needed() <= static_cast<double>(cluster.gpu.memory);
   }

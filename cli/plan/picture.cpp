@@ -108,7 +108,7 @@ std::string picture_svg(std::string_view title, const Cluster& cluster,
     svg.text(time.draw_bar(svg, y, one.time.parts) + 5, y + 11,
              fmt::format("{}, {:.1f}%", cli::time_text(one.time.seconds), 100 * one.mfu));
     std::vector<double> bytes(one.memory.parts.begin(), one.memory.parts.end());
-    bytes.push_back(one.memory.needed() - one.memory.allocated());
+    bytes.push_back(one.memory.overhead());
     memory.draw_bar(svg, y, bytes);
     svg.text(kPictureWidth - kMargin, y + 11, cli::bytes_text(one.memory.allocated()), "end",
              one.fits ? "#222" : "#c8403a");

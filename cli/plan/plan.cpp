@@ -16,7 +16,7 @@ namespace rankwise::plan {
 namespace {
 
 constexpr std::size_t kShownLayouts = 10;
-constexpr std::size_t kCsvLayouts = 500;
+constexpr std::size_t kListedLayouts = 500;  // In CSV or JSON.
 
 /// Shows on a terminal how much of a search is done, and erases that line in the end.
 class ProgressLine {
@@ -102,7 +102,8 @@ void rankwise::cli::run_plan(const Plan& arguments) {
 
   const SearchResult result = [&] {
     ProgressLine line;
-    return search(training, constraints_of(arguments), arguments.csv ? kCsvLayouts : kShownLayouts,
+    return search(training, constraints_of(arguments),
+                  arguments.csv || arguments.json ? kListedLayouts : kShownLayouts,
                   [&](double fraction) { line.show(fraction); });
   }();
   const auto shown = std::span(result.best).first(std::min(kShownLayouts, result.best.size()));
@@ -112,7 +113,9 @@ void rankwise::cli::run_plan(const Plan& arguments) {
   if (!arguments.svg.empty())
     write_file(arguments.svg, picture_svg(title, training.cluster, shown));
 
-  if (arguments.csv) {
+  if (arguments.json) {
+    print(result_json(arguments.model, arguments.cluster, training, result));
+  } else if (arguments.csv) {
     print(csv_text(result.best));
   } else {
     const std::string count = result.possible > 1 ? fmt::format("{} of {} layouts fit.\n",

@@ -28,6 +28,7 @@ struct Plan {
   std::string overlap = "on";
   std::string modules = "fused";
   bool csv = false;
+  bool json = false;
   std::string trace;
   std::string svg;
 };

@@ -81,7 +81,7 @@ std::string memory_table(std::span<const Prediction> predictions) {
     Row row;
     const auto add = [&](double bytes) { row.push_back(fmt::format("{:.1f}", bytes / kGiB)); };
     std::ranges::for_each(memory.parts, add);
-    add(memory.needed() - memory.allocated());
+    add(memory.overhead());
     add(memory.needed());
     row.push_back(std::to_string(memory.stage));
     return row;

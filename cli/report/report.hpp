@@ -6,8 +6,14 @@
 
 namespace rankwise::cli {
 
-/// Prints where the time in the file `trace` goes. If `svg` is not empty, it also draws the ranks'
-/// timeline to that file.
-void report(const std::string& trace, const std::string& svg);
+/// The arguments of `rankwise report`.
+struct Report {
+  std::string trace;
+  std::string svg;  ///< If it is not empty, the ranks' timeline is drawn to this file.
+  bool json = false;
+};
+
+/// Prints where the time in the trace goes.
+void run_report(const Report& report);
 
 }  // namespace rankwise::cli

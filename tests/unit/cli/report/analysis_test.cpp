@@ -1,6 +1,10 @@
 // Tests where `rankwise report` says a run's time went, and which rank it names as the straggler.
 
+#include <cmath>
+#include <nlohmann/json.hpp>
+
 #include "core/trace/traced.hpp"
+#include "report/summary.hpp"
 
 namespace rankwise::test {
 namespace {
@@ -112,6 +116,16 @@ TEST_CASE("exposed time goes to the call that held up the compute, not to one th
     CHECK(analysis.sites.at(0).breakdown.exposed() == millis(20));
     CHECK(analysis.sites.at(1).breakdown.exposed() == 0);
   }
+}
+
+TEST_CASE("the report's JSON is valid with numbers that are not finite, and with invalid UTF-8") {
+  const cli::Summary summary{.time = std::nan(""), .spans = {{"a\xff\"", HUGE_VAL, 0.1 + 0.2}}};
+  const nlohmann::json json = nlohmann::json::parse(cli::summary_json(summary));
+  const nlohmann::json& span = json.at("spans").at(0);
+  CHECK(json.at("time_s").is_null());
+  CHECK(span.at("host_s").is_null());
+  CHECK(span.at("gpu_s").get<double>() == 0.1 + 0.2);
+  CHECK(span.at("name").get<std::string>() == "a\xef\xbf\xbd\"");
 }
 
 TEST_SUITE_END();
