@@ -11,7 +11,7 @@
 
 #include "median.hpp"
 #include "rankwise/detail/enum_names.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/fold.hpp"
 
 namespace {
 

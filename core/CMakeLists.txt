@@ -4,13 +4,15 @@ rankwise_library(core
   src/config/cluster.cpp src/config/cluster_json.cpp src/config/config.cpp
     src/config/config_json.cpp src/config/config_print.cpp src/config/ignored_checks.cpp
     src/config/job_id.cpp src/config/json_value.cpp src/config/launcher.cpp src/config/mesh_axes.cpp
-    src/config/gpu_tuning.cpp src/config/rendezvous.cpp src/config/tuning.cpp
+    src/config/address.cpp src/config/gpu_tuning.cpp src/config/launcher_files.cpp
+    src/config/rendezvous.cpp src/config/tuning.cpp
   src/operation/access.cpp src/operation/partition.cpp src/operation/signature.cpp
     src/operation/split.cpp src/operation/training_checks.cpp src/operation/transfer.cpp
     src/operation/window.cpp
   src/diagnosis/call_errors.cpp src/diagnosis/call_table.cpp src/diagnosis/deadlock_detector.cpp
     src/diagnosis/digraph.cpp src/diagnosis/finite_check.cpp src/diagnosis/flight_recorder.cpp
-    src/diagnosis/hang_analysis.cpp src/diagnosis/running_clock.cpp src/diagnosis/wait_graph.cpp
+    src/diagnosis/hang_analysis.cpp src/diagnosis/running_clock.cpp src/diagnosis/snapshots.cpp
+    src/diagnosis/wait_graph.cpp
   src/membership/admission.cpp src/membership/generation.cpp src/membership/leader.cpp
     src/membership/membership.cpp
   src/backend/compare_configs.cpp src/backend/envelope.cpp src/backend/primitive.cpp
@@ -24,12 +26,12 @@ rankwise_library(core
     src/trace/trace_json.cpp src/trace/trace_writer.cpp src/trace/tracer.cpp
   src/group/batch.cpp src/group/call_observer.cpp src/group/calls.cpp src/group/comm_handle.cpp
     src/group/elastic_member.cpp src/group/failure_check.cpp src/group/gpu_calls.cpp
-    src/group/graph_launch_check.cpp
+    src/group/graph_launch_check.cpp src/group/memory_in_flight.cpp
     src/group/internal_group.cpp src/group/member.cpp src/group/print.cpp
     src/group/process_group.cpp src/group/rank.cpp src/group/rank_end.cpp src/group/rank_gpu.cpp
-    src/group/rank_lock.cpp src/group/rank_races.cpp src/group/rank_windows.cpp
+    src/group/rank_lock.cpp src/group/rank_trace.cpp src/group/rank_windows.cpp
     src/group/this_rank.cpp src/group/window_registry.cpp
-  src/helpers/attachment.cpp src/helpers/elastic.cpp src/helpers/groups.cpp
+  src/helpers/elastic.cpp src/helpers/groups.cpp
     src/helpers/helper_call.cpp src/helpers/mesh.cpp
     src/helpers/neighbours.cpp src/helpers/norm.cpp src/helpers/object.cpp src/helpers/random.cpp
     src/helpers/preempted_exit.cpp src/helpers/preemption.cpp src/helpers/preemption_signals.cpp

@@ -10,6 +10,7 @@
 #include "close_at_exit.hpp"
 #include "rank_main.hpp"
 #include "rankwise/detail/diagnosis/call_errors.hpp"
+#include "rankwise/detail/helpers/preempted.hpp"
 #include "rankwise/detail/membership/generation.hpp"
 #include "rankwise/preemption.hpp"
 

@@ -8,6 +8,7 @@
 
 #include "elastic_loop.hpp"
 #include "rankwise/detail/config/config_support.hpp"
+#include "rankwise/detail/config/launcher_files.hpp"
 #include "rankwise/detail/connect.hpp"
 #include "rankwise/detail/membership_file.hpp"
 #include "rankwise/detail/tcp_member.hpp"

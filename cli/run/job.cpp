@@ -18,6 +18,7 @@
 
 #include "rankwise/config.hpp"
 #include "rankwise/detail/config/launcher.hpp"
+#include "rankwise/detail/config/launcher_files.hpp"
 #include "rankwise/errors.hpp"
 #include "run/supervisor.hpp"
 #include "util/files.hpp"

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "rankwise/detail/config/launcher.hpp"
+#include "rankwise/detail/config/launcher_files.hpp"
 #include "rankwise/preemption.hpp"
 #include "run/elastic_job.hpp"
 #include "run/output_relay.hpp"

@@ -100,7 +100,7 @@ std::set<std::string> fit_constants(Cluster& cluster, const Timings& used,
     free.push_back(parameter);
     problem.prior.push_back(std::log(start.*parameter.member));
     problem.prior_weight.push_back(kGpuPriorWeight);
-    problem.lower_bound.push_back(std::log(std::max(parameter.min, 1e-6)));
+    problem.lower_bound.push_back(std::log(1e-6));
     problem.upper_bound.push_back(std::log(parameter.max));
   }
   if (free.empty()) return {};

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "collectives/algorithms.hpp"
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/fold.hpp"
 
 namespace rankwise::detail {
 namespace {

@@ -2,6 +2,7 @@
 // algorithms.hpp describes each one and its cost.
 
 #include "collectives/algorithms.hpp"
+#include "rankwise/detail/fold.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {

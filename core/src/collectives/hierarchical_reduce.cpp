@@ -2,6 +2,7 @@
 // and its cost.
 
 #include "collectives/algorithms.hpp"
+#include "rankwise/detail/fold.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "collectives/algorithms.hpp"
+#include "rankwise/detail/fold.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {

@@ -26,8 +26,7 @@ using namespace std::chrono_literals;
 using detail::require_value;
 
 void require_count(const std::string& key, int count) {
-  require_value(count >= 1 && count <= detail::kMaxWorldSize, key, count,
-                fmt::format("from 1 to {}", detail::kMaxWorldSize));
+  detail::require_range(key, count, 1, detail::kMaxWorldSize);
 }
 
 void require_latency(const std::string& key, std::chrono::nanoseconds latency) {
@@ -45,14 +44,17 @@ void validate_link(const std::string& key, const Cluster::Link& link) {
   require_bandwidth(key + ".bandwidth", link.bandwidth);
 }
 
-void validate_gpu_tuning(const std::string& prefix, const Cluster::Gpu& gpu) {
-  const std::span parameters = detail::gpu_tuning_parameters();
-  for (const auto& [name, value] : gpu.tuning) {
-    const auto parameter = std::ranges::find(parameters, name, &detail::GpuTuningParameter::name);
+/// Checks the constants of either cost model against the table of its parameters.
+template <class Parameter>
+void validate_tuning(const std::string& prefix, const detail::TuningValues& values,
+                     std::span<const Parameter> parameters) {
+  for (const auto& [name, value] : values) {
+    const auto parameter = std::ranges::find(parameters, name, &Parameter::name);
     if (parameter == parameters.end())
       throw ConfigError("unknown key " + detail::quote(prefix + name));
-    require_value(value >= parameter->min && value <= parameter->max, prefix + name, value,
-                  fmt::format("from {} to {}", parameter->min, parameter->max));
+    const bool is_rate = name.ends_with("efficiency") || name.ends_with("_per_s");
+    detail::require_range(prefix + name, value, is_rate ? detail::kMinEfficiency : 0,
+                          parameter->max);
   }
 }
 
@@ -62,7 +64,7 @@ void validate_gpu(const std::string& key, const Cluster::Gpu& gpu) {
   require_bandwidth(key + ".bandwidth", gpu.bandwidth);
   require_bandwidth(key + ".host_bandwidth", gpu.host_bandwidth);
   require_count(key + ".multiprocessors", gpu.multiprocessors);
-  validate_gpu_tuning(key + ".tuning.", gpu);
+  validate_tuning(key + ".tuning.", gpu.tuning, detail::gpu_tuning_parameters());
   const detail::Choices dtypes = detail::dtype_names();
   for (const auto& [name, rate] : gpu.flops) {
     const std::string path = fmt::format("{}.flops.{}", key, name);
@@ -77,19 +79,6 @@ void validate_gpu(const std::string& key, const Cluster::Gpu& gpu) {
     throw ConfigError(
         fmt::format("{} needs \"float32\", whose rate the dtypes that are left out have",
                     detail::quote(key + ".flops")));
-  }
-}
-
-void validate_tuning(const Cluster& cluster, const std::string& prefix) {
-  for (const auto& [name, value] : cluster.tuning) {
-    const auto parameter =
-        std::ranges::find(detail::tuning_parameters(), name, &detail::TuningParameter::name);
-    if (parameter == detail::tuning_parameters().end())
-      throw ConfigError("unknown key " + detail::quote(prefix + name));
-    const bool is_rate = name.ends_with("efficiency") || name.ends_with("_per_s");
-    const double min = is_rate ? detail::kMinEfficiency : 0;
-    require_value(value >= min && value <= parameter->max, prefix + name, value,
-                  fmt::format("from {} to {}", min, parameter->max));
   }
 }
 
@@ -110,7 +99,7 @@ void detail::validate(const Cluster& cluster, const std::string& prefix) {
                   prefix + "rack.oversubscription", rack->oversubscription, "from 1 to 1000000");
   }
   validate_gpu(prefix + "gpu", cluster.gpu);
-  validate_tuning(cluster, prefix + "tuning.");
+  validate_tuning(prefix + "tuning.", cluster.tuning, tuning_parameters());
 }
 
 std::vector<std::string> Cluster::presets() {

@@ -33,11 +33,13 @@ void read_rack(const JsonValue& value, Cluster::Rack& rack) {
   value.require_key("nodes");
 }
 
-void read_tuning(const JsonValue& value, Cluster& cluster) {
+template <class Parameter>
+void read_tuning(const JsonValue& value, std::span<const Parameter> parameters,
+                 detail::TuningValues& values) {
   JsonValue::Readers readers;
-  for (const detail::TuningParameter& parameter : detail::tuning_parameters()) {
+  for (const Parameter& parameter : parameters) {
     const std::string name(parameter.name);
-    readers[name] = [&cluster, name](const JsonValue& v) { cluster.tuning[name] = v.number(); };
+    readers[name] = [&values, name](const JsonValue& v) { values[name] = v.number(); };
   }
   value.read_object(readers);
 }
@@ -61,12 +63,7 @@ void read_flops(const JsonValue& value, bool has_preset, Cluster::Gpu& gpu) {
 
 void read_gpu_tuning(const JsonValue& value, Cluster::Gpu& gpu) {
   value.require_object(R"({"product_efficiency": 0.8})");
-  JsonValue::Readers readers;
-  for (const detail::GpuTuningParameter& parameter : detail::gpu_tuning_parameters()) {
-    const std::string name(parameter.name);
-    readers[name] = [&gpu, name](const JsonValue& v) { gpu.tuning[name] = v.number(); };
-  }
-  value.read_object(readers);
+  read_tuning(value, detail::gpu_tuning_parameters(), gpu.tuning);
 }
 
 void read_gpu(const JsonValue& value, bool has_preset, Cluster::Gpu& gpu) {
@@ -110,7 +107,8 @@ Cluster read_object(const JsonValue& value) {
       {"nics_per_node", [&](const JsonValue& v) { cluster.nics_per_node = read_count(v); }},
       {"rack", [&](const JsonValue& v) { read_rack(v, cluster.rack.emplace(Cluster::Rack())); }},
       {"gpu", [&](const JsonValue& v) { read_gpu(v, uses_preset(value), cluster.gpu); }},
-      {"tuning", [&](const JsonValue& v) { read_tuning(v, cluster); }},
+      {"tuning",
+       [&](const JsonValue& v) { read_tuning(v, detail::tuning_parameters(), cluster.tuning); }},
   });
   return cluster;
 }

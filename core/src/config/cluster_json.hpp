@@ -17,6 +17,9 @@ constexpr auto kAlgorithmNames = std::to_array<EnumName<Cluster::Algorithms>>({
     {Cluster::Algorithms::Ideal, "ideal"},
 });
 
+/// The constants that a cluster, or its GPU, overrides by name.
+using TuningValues = decltype(Cluster::tuning);
+
 /// Returns the keys that "gpu.flops" may have, which are the names of all dtypes.
 Choices dtype_names();
 

@@ -1,6 +1,5 @@
 // Validates a Config, whether it was parsed from JSON or built in code. It also lists the values
-// that ranks must share, and parses and prints network addresses. config_support.hpp declares these
-// functions.
+// that ranks must share. config_support.hpp declares these functions.
 
 #include "rankwise/config.hpp"
 
@@ -91,8 +90,7 @@ void validate_fault(const Fault& fault, const std::string& path, int size) {
 void validate_play(const Config::Sim& sim, int size) {
   std::set<int> played;
   for (const int rank : sim.play) {
-    require_value(rank >= 0 && rank < size, fmt::format("sim.play[{}]", played.size()), rank,
-                  fmt::format("from 0 to {}", size - 1));
+    require_range(fmt::format("sim.play[{}]", played.size()), rank, 0, size - 1);
     if (!played.insert(rank).second)
       throw ConfigError(fmt::format("\"sim.play\" lists rank {} twice", rank));
   }
@@ -104,9 +102,7 @@ void validate_play(const Config::Sim& sim, int size) {
 
 void validate_sim(const Config::Sim& sim, int size, int ids) {
   detail::validate(sim.cluster, "sim.cluster.");
-  const int per_node = ranks_per_node(sim);
-  require_value(per_node >= 1 && per_node <= kMaxWorldSize, "sim.ranks_per_node", per_node,
-                fmt::format("from 1 to {}", kMaxWorldSize));
+  require_range("sim.ranks_per_node", ranks_per_node(sim), 1, kMaxWorldSize);
   require_value(sim.jitter >= 0 && sim.jitter <= 1000, "sim.jitter", sim.jitter, "from 0 to 1000");
   require_value(sim.stuck_after >= 1ms && sim.stuck_after <= 10'000h, "sim.stuck_after",
                 format_duration(sim.stuck_after), "from 1ms to 10000h");
@@ -118,11 +114,9 @@ void validate_sim(const Config::Sim& sim, int size, int ids) {
 }
 
 void validate_elastic(const Config::Elastic& elastic) {
-  require_value(elastic.min_size >= 1 && elastic.min_size <= kMaxWorldSize, "elastic.min_size",
-                elastic.min_size, fmt::format("from 1 to {}", kMaxWorldSize));
+  require_range("elastic.min_size", elastic.min_size, 1, kMaxWorldSize);
   const int max_size = elastic.max_size.value_or(kMaxWorldSize);
-  require_value(max_size >= elastic.min_size && max_size <= kMaxWorldSize, "elastic.max_size",
-                max_size, fmt::format("from {} to {}", elastic.min_size, kMaxWorldSize));
+  require_range("elastic.max_size", max_size, elastic.min_size, kMaxWorldSize);
 }
 
 void require_cluster_capacity(const Config::Sim& sim, int size) {
@@ -167,10 +161,8 @@ void validate(const Config& config) {
   require_one_of("device", config.device, device_names());
 
   const int size = config.world_size.value_or(kMaxWorldSize);
-  require_value(size >= 1 && size <= kMaxWorldSize, "world_size", size,
-                fmt::format("from 1 to {}", kMaxWorldSize));
-  const int rank = config.rank.value_or(0);
-  require_value(rank >= 0 && rank < size, "rank", rank, fmt::format("from 0 to {}", size - 1));
+  require_range("world_size", size, 1, kMaxWorldSize);
+  require_range("rank", config.rank.value_or(0), 0, size - 1);
   require_value(config.timeout > 0s && config.timeout <= 10'000h, "timeout",
                 format_duration(config.timeout), "above 0 and at most 10000h");
   if (const auto error = find_mesh_error(config.mesh, config.world_size);
@@ -209,30 +201,6 @@ std::map<std::string, std::string> shared_settings(const Config& config) {
   return {{"backend", quote(config.backend)},
           {"mesh", axes_text(axes)},
           {"seed", std::to_string(config.seed)}};
-}
-
-Address parse_address(std::string_view text, std::string_view source) {
-  const std::size_t colon = text.rfind(':');
-  std::string_view host = text.substr(0, colon);
-  const bool bracketed = host.starts_with('[') && host.ends_with(']');
-  if (bracketed) host = host.substr(1, host.size() - 2);
-  const bool good_host = !host.empty() && std::ranges::all_of(host, [&](char c) {
-    return c > ' ' && c < 0x7f && c != '[' && c != ']' && c != '/' && (bracketed || c != ':');
-  });
-  const std::int64_t port =
-      colon == std::string_view::npos ? 0 : parse_integer(text.substr(colon + 1)).value_or(0);
-  if (!good_host || port < 1 || port > 65535) {
-    throw ConfigError(fmt::format(
-        "{} is {}, but must be host:port or [IPv6]:port, with no spaces and a port from 1 to 65535",
-        source, quote(text)));
-  }
-  return {std::string(host), static_cast<std::uint16_t>(port)};
-}
-
-std::string format_address(const Address& address) {
-  return address.host.find(':') == std::string::npos
-             ? fmt::format("{}:{}", address.host, address.port)
-             : fmt::format("[{}]:{}", address.host, address.port);
 }
 
 }  // namespace rankwise::detail

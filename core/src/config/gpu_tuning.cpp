@@ -1,52 +1,48 @@
-// Holds the table of a GPU's constants, with the name and the limits of each member of GpuTuning. A
-// cluster file can set only the members that this table lists.
+// Holds the table of a GPU's constants, with the name and the upper limit of each member of
+// GpuTuning. A cluster file can set only the members that this table lists.
 
 #include "rankwise/detail/config/gpu_tuning.hpp"
 
 #include <array>
-
-#include "rankwise/detail/config/tuning.hpp"
 
 namespace rankwise::detail {
 namespace {
 
 // A parameter has the same name as its member of GpuTuning.
 // clang-format off
-#define RANKWISE_COST(member, max) GpuTuningParameter{#member, &GpuTuning::member, 0, max}
-#define RANKWISE_EFFICIENCY(member) \
-  GpuTuningParameter{#member, &GpuTuning::member, kMinEfficiency, 1}
+#define RANKWISE_GPU_PARAMETER(member, max) GpuTuningParameter{#member, &GpuTuning::member, max}
 // clang-format on
 
 constexpr std::array kGpuTuningParameters{
-    RANKWISE_COST(launch, 1e6),
-    RANKWISE_COST(gap, 1e6),
-    RANKWISE_EFFICIENCY(memory_efficiency),
-    RANKWISE_COST(cache, 1e6),
-    RANKWISE_COST(strided_element, 1e6),
-    RANKWISE_COST(reduction_latency, 1e6),
-    RANKWISE_EFFICIENCY(normalization_efficiency),
-    RANKWISE_EFFICIENCY(softmax_efficiency),
-    RANKWISE_EFFICIENCY(foreach_efficiency),
-    RANKWISE_COST(product_latency, 1e6),
-    RANKWISE_EFFICIENCY(product_efficiency),
-    RANKWISE_EFFICIENCY(tf32_efficiency),
-    RANKWISE_EFFICIENCY(float32_efficiency),
-    RANKWISE_EFFICIENCY(unaligned_efficiency),
-    RANKWISE_EFFICIENCY(product_memory_efficiency),
-    RANKWISE_COST(tile_overhead, 1e6),
-    RANKWISE_EFFICIENCY(convolution_efficiency),
-    RANKWISE_EFFICIENCY(sustained_efficiency),
-    RANKWISE_COST(attention_latency, 1e6),
-    RANKWISE_EFFICIENCY(attention_efficiency),
-    RANKWISE_EFFICIENCY(flash2_efficiency),
-    RANKWISE_EFFICIENCY(attention_backward_efficiency),
-    RANKWISE_COST(attention_score, 1e6),
-    RANKWISE_EFFICIENCY(pinned_copy_efficiency),
-    RANKWISE_EFFICIENCY(pageable_copy_efficiency),
-    RANKWISE_COST(host_operator, 1e6),
-    RANKWISE_COST(host_view, 1e6),
-    RANKWISE_COST(host_backward, 1e6),
-    RANKWISE_COST(overlap_slowdown, 100),
+    RANKWISE_GPU_PARAMETER(launch, 1e6),
+    RANKWISE_GPU_PARAMETER(gap, 1e6),
+    RANKWISE_GPU_PARAMETER(memory_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(cache, 1e6),
+    RANKWISE_GPU_PARAMETER(strided_element, 1e6),
+    RANKWISE_GPU_PARAMETER(reduction_latency, 1e6),
+    RANKWISE_GPU_PARAMETER(normalization_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(softmax_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(foreach_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(product_latency, 1e6),
+    RANKWISE_GPU_PARAMETER(product_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(tf32_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(float32_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(unaligned_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(product_memory_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(tile_overhead, 1e6),
+    RANKWISE_GPU_PARAMETER(convolution_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(sustained_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(attention_latency, 1e6),
+    RANKWISE_GPU_PARAMETER(attention_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(flash2_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(attention_backward_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(attention_score, 1e6),
+    RANKWISE_GPU_PARAMETER(pinned_copy_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(pageable_copy_efficiency, 1),
+    RANKWISE_GPU_PARAMETER(host_operator, 1e6),
+    RANKWISE_GPU_PARAMETER(host_view, 1e6),
+    RANKWISE_GPU_PARAMETER(host_backward, 1e6),
+    RANKWISE_GPU_PARAMETER(overlap_slowdown, 100),
 };
 
 }  // namespace

@@ -3,9 +3,7 @@
 
 #include "rankwise/detail/config/launcher.hpp"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <cstdlib>
 
@@ -99,18 +97,6 @@ std::optional<int> local_rank(const Config& config, const Environment& environme
 std::optional<std::string> process_environment(const std::string& name) {
   const char* value = std::getenv(name.c_str());
   return value == nullptr ? std::nullopt : std::optional<std::string>(value);
-}
-
-void append_to_launcher_file(const char* variable, std::string_view bytes) {
-  const std::optional<std::string> file = process_environment(variable);
-  const int descriptor = file ? open(file->c_str(), O_WRONLY | O_APPEND | O_CLOEXEC) : -1;
-  if (descriptor < 0) return;
-  [[maybe_unused]] const ssize_t written = write(descriptor, bytes.data(), bytes.size());
-  close(descriptor);
-}
-
-void blame_process(int number) {
-  append_to_launcher_file(kBlameVariable, {reinterpret_cast<const char*>(&number), sizeof(number)});
 }
 
 std::optional<int> read_int_variable(const Environment& environment, const std::string& name,

@@ -20,4 +20,10 @@ void require_value(bool holds, std::string_view key, const Value& value,
   }
 }
 
+/// Does the same for a number, which must be from `min` to `max`. A NaN is not.
+template <class Number>
+void require_range(std::string_view key, Number value, Number min, Number max) {
+  require_value(value >= min && value <= max, key, value, fmt::format("from {} to {}", min, max));
+}
+
 }  // namespace rankwise::detail

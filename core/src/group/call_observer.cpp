@@ -5,18 +5,18 @@
 
 #include <boost/container/small_vector.hpp>
 
-#include "group/member.hpp"
+#include "rankwise/detail/group/rank.hpp"
 
 namespace rankwise::detail {
 void add_call_observer(const ProcessGroup& group, const std::shared_ptr<CallObserver>& observer) {
-  std::vector<std::weak_ptr<CallObserver>>& list = rank_of(group).helper_state().call_observers;
+  std::vector<std::weak_ptr<CallObserver>>& list = Rank::of(group).helper_state().call_observers;
   std::erase_if(list, [](const std::weak_ptr<CallObserver>& entry) { return entry.expired(); });
   list.push_back(observer);
 }
 
 std::vector<std::shared_ptr<CallObserver>> call_observers(const ProcessGroup& group) {
   std::vector<std::shared_ptr<CallObserver>> live;
-  for (const std::weak_ptr<CallObserver>& entry : rank_of(group).helper_state().call_observers) {
+  for (const std::weak_ptr<CallObserver>& entry : Rank::of(group).helper_state().call_observers) {
     if (std::shared_ptr<CallObserver> observer = entry.lock()) live.push_back(std::move(observer));
   }
   return live;

@@ -31,7 +31,7 @@ void GraphLaunchCheck::add(const Member& member, const Operation& call, const St
 
 // All the calls start before any is waited for, as the transfers among them may form a ring.
 void GraphLaunchCheck::before_launch(const CallSite& site) const {
-  Rank& rank = rank_of(calls_.front().group);
+  Rank& rank = Rank::of(calls_.front().group);
   const RankLock::Guard guard(rank.lock(), {.function = "Graph::launch", .site = site});
   rank.prepare_graph_launch();
   std::vector<CommHandle> handles;

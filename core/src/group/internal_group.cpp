@@ -16,7 +16,7 @@ ProcessGroup internal_group(const ProcessGroup& any, std::string_view purpose,
   for (const char letter : purpose) key = splitmix64(key + static_cast<unsigned char>(letter));
   for (const int member : members) key = splitmix64(key + static_cast<std::uint64_t>(member));
 
-  Rank& rank = rank_of(any);
+  Rank& rank = Rank::of(any);
   std::string entry = fmt::format("rankwise/{}/{:016x}", purpose, key);
   if (std::optional<ProcessGroup> known = rank.registered_group(entry)) return *std::move(known);
   ProcessGroup group = rank.make_group(key, name, members);
@@ -30,10 +30,10 @@ const std::vector<int>& global_ranks(const ProcessGroup& group) {
   return *member_of(group)->group()->members;
 }
 
-bool is_simulated(const ProcessGroup& group) { return rank_of(group).simulated(); }
+bool is_simulated(const ProcessGroup& group) { return Rank::of(group).simulated(); }
 
 bool has_absent_ranks(const ProcessGroup& group) {
-  return rank_of(group).helper_state().has_absent_ranks;
+  return Rank::of(group).helper_state().has_absent_ranks;
 }
 
 }  // namespace rankwise::detail

@@ -132,6 +132,4 @@ class Member {
   bool replays_ = false;
 };
 
-inline Rank& rank_of(const ProcessGroup& group) { return *member_of(group)->rank(); }
-
 }  // namespace rankwise::detail

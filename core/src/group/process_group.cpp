@@ -80,7 +80,7 @@ void ProcessGroup::elapse(std::chrono::nanoseconds duration) const {
 }
 
 Span::Span(const ProcessGroup& group, std::string_view name) {
-  if (!detail::rank_of(group).traced()) return;
+  if (!detail::Rank::of(group).traced()) return;
   rank_ = detail::member_of(group)->rank();
   name_ = std::make_shared<const std::string>(name.substr(0, Tensor::kMaxNameBytes));
   start_ = group.now();

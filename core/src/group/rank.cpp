@@ -1,6 +1,5 @@
-// Implements Rank's groups, and how it submits calls, waits for them and traces them. The end of a
-// rank is in rank_end.cpp, its functions for symmetric memory are in rank_windows.cpp, and those
-// for streams and GPUs are in rank_gpu.cpp.
+// Implements Rank's groups, and how it submits calls and waits for them. Its other functions are in
+// rank_end.cpp, rank_gpu.cpp, rank_trace.cpp and rank_windows.cpp.
 
 #include "rankwise/detail/group/rank.hpp"
 
@@ -11,13 +10,13 @@
 #include "backend/request_editor.hpp"
 #include "diagnosis/finite_check.hpp"
 #include "group/member.hpp"
+#include "group/memory_in_flight.hpp"
 #include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/diagnosis/call_errors.hpp"
 #include "rankwise/detail/diagnosis/running_clock.hpp"
 #include "rankwise/detail/driver.hpp"
 #include "rankwise/detail/group/elastic_member.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
-#include "rankwise/detail/group/memory_in_flight.hpp"
 #include "rankwise/detail/operation/posted.hpp"
 
 namespace rankwise::detail {
@@ -58,6 +57,10 @@ Rank::Rank(std::unique_ptr<CommunicationPrimitive> primitive, const Config& conf
 }
 
 Rank& Rank::of(const ProcessGroup& group) { return *member_of(group)->rank(); }
+
+Attachments& attachments_of(const ProcessGroup& group) {
+  return Rank::of(group).helper_state().attachments;
+}
 
 ProcessGroup Rank::make_world() {
   if (process_identity_) process_identity_->set_rank(weak_from_this());
@@ -250,14 +253,6 @@ void Rank::wait_until(Pending& pending, std::chrono::nanoseconds start,
   RequestEditor::retire(free_requests_, pending.request);
 }
 
-[[gnu::noinline]] void Rank::trace_wait(const Pending& pending, std::chrono::nanoseconds start) {
-  const std::chrono::nanoseconds end = primitive_->now();
-  tracer_->record_wait(*pending.request, start, end);
-  tracer_->record_end(*pending.request, end, /*runs_on=*/pending.end.has_value());
-  trace_gpu_events();
-  check_tracer_error();
-}
-
 [[gnu::noinline]] void Rank::retire_handle(Pending& pending) {
   if (simulated_) memory_in_flight_->remove(*pending.request);
   RequestEditor::retire(free_requests_, pending.request);
@@ -319,38 +314,6 @@ void Rank::let_others_run() {
   nothing.complete();
   primitive_->wait(nothing, deadline);
   require_running();
-}
-
-void Rank::begin_span(SpanName name) {
-  if (forked() || !is_virtual(placement_.device)) return;
-  const auto guard = RankLock::Guard::when_free(lock_);
-  if (tracer_) simulator_->begin_span(std::move(name));
-}
-
-void Rank::end_span(const SpanName& name, std::chrono::nanoseconds start) {
-  if (forked()) return;
-  const auto guard = RankLock::Guard::when_free(lock_);
-  if (!tracer_) return;
-  if (is_virtual(placement_.device)) simulator_->end_span(name);
-  tracer_->record_interval(TraceEvent::Kind::Span, *name, start, primitive_->now());
-  check_tracer_error();
-}
-
-void Rank::end_sync(TraceEvent event) {
-  if (!tracer_) return;
-  const auto guard = RankLock::Guard::when_free(lock_);
-  tracer_->record_gradient_sync(std::move(event));
-  check_tracer_error();
-}
-
-void Rank::check_tracer_error() {
-  try {
-    if (const std::exception_ptr error = tracer_->take_error()) std::rethrow_exception(error);
-  } catch (const std::exception& error) {
-    abort_world(fmt::format("its on_event threw: {}", error.what()));
-  } catch (...) {
-    abort_world("its on_event threw something that is not a std::exception");
-  }
 }
 
 }  // namespace rankwise::detail

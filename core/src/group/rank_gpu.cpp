@@ -108,15 +108,6 @@ void Rank::wait_for_end(Pending& pending, const CallSite& site) const {
   pending.waited.store(true, std::memory_order_release);
 }
 
-void Rank::trace_gpu_events() {
-  if (simulator_ == nullptr || forked()) return;
-  const auto guard = RankLock::Guard::when_free(lock_);
-  if (!tracer_) return;
-  for (const GpuEvent& event : simulator_->take_gpu_events()) tracer_->record_gpu_event(event);
-  tracer_->record_ended_calls(primitive_->now());
-  check_tracer_error();
-}
-
 BoundGpu Rank::bind_gpu(const Device& gpu) {
   const RankLock::Guard guard(lock_, {.function = "bind_gpu"});
   GpuBackend* backend = primitive().gpu_backend();

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "group/member.hpp"
-#include "rankwise/detail/group/memory_in_flight.hpp"
+#include "group/memory_in_flight.hpp"
 #include "rankwise/detail/group/process_identity.hpp"
 #include "rankwise/detail/never_destroyed.hpp"
 
@@ -97,10 +97,10 @@ int this_rank::local_rank() { return current_identity().local_rank; }
 bool this_rank::is_root() { return rank() == 0; }
 
 this_rank::Scope::Scope(const ProcessGroup& group)
-    : identity_(detail::rank_of(group).identity()),
+    : identity_(detail::Rank::of(group).identity()),
       outer_(std::exchange(thread_identity, &identity_)),
       outer_memory_(std::exchange(detail::MemoryInFlight::of_this_thread(),
-                                  detail::rank_of(group).memory_in_flight())),
+                                  detail::Rank::of(group).memory_in_flight())),
       outer_rank_(std::exchange(thread_rank, detail::member_of(group)->rank())) {}
 
 this_rank::Scope::~Scope() {

@@ -13,6 +13,7 @@
 #include "rankwise/detail/group/rank.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
 #include "rankwise/detail/membership/generation.hpp"
+#include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/scalars.hpp"
 
 namespace rankwise {
@@ -24,13 +25,8 @@ using detail::MembershipChange;
 
 void run_update(ElasticMember& member, const std::function<void()>& update) {
   member.updating = true;
-  try {
-    update();
-  } catch (...) {
-    member.updating = false;
-    throw;
-  }
-  member.updating = false;
+  const detail::ScopeExit reset([&] { member.updating = false; });
+  update();
 }
 
 }  // namespace

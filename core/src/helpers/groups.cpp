@@ -76,12 +76,12 @@ std::optional<ProcessGroup> new_group(const ProcessGroup& parent, const std::vec
     const std::vector<std::string> lists = call.gather(detail::pack(std::span(ranks)), 0);
     call.throw_on_all_members([&] { return lists_error(call, lists); });
   }
-  if (group) detail::rank_of(parent).register_group(std::move(name), *group);
+  if (group) detail::Rank::of(parent).register_group(std::move(name), *group);
   return group;
 }
 
 std::optional<ProcessGroup> find_group(const ProcessGroup& any, std::string_view name) {
-  return detail::rank_of(any).registered_group(name);
+  return detail::Rank::of(any).registered_group(name);
 }
 
 }  // namespace rankwise

@@ -74,7 +74,7 @@ void HelperCall::require_member(std::string_view role, int rank) const {
 }
 
 void HelperCall::require_whole_world() const {
-  const int size = rank_of(group).identity().size;
+  const int size = Rank::of(group).identity().size;
   if (group.size() == size) return;
   refuse(fmt::format("its group has {} of the world's {} ranks, but it needs all of them",
                      group.size(), size));
@@ -144,7 +144,7 @@ void HelperCall::report_sync(TraceEvent event) const {
   event.group_size = group.size();
   event.file = site.file();
   event.line = site.line();
-  rank_of(group).end_sync(std::move(event));
+  Rank::of(group).end_sync(std::move(event));
 }
 
 }  // namespace rankwise::detail

@@ -44,14 +44,14 @@ ProcessGroup split_along(const ProcessGroup& parent, const Axes& axes,
     return ranks;
   };
   ProcessGroup group = detail::member_of(parent)->split(color, 0, name, site, members).value();
-  detail::rank_of(parent).register_group(name, group);
+  detail::Rank::of(parent).register_group(name, group);
   return group;
 }
 
 }  // namespace
 
 Mesh Mesh::from_config(const ProcessGroup& group, CallSite site) {
-  const Axes& axes = detail::rank_of(group).helper_state().mesh;
+  const Axes& axes = detail::Rank::of(group).helper_state().mesh;
   if (axes.empty()) {
     throw ConfigError(fmt::format(R"({} needs the config's "mesh", such as {}, but there is none)",
                                   detail::location_of(site), R"({"dp": -1, "tp": 2})"));

@@ -8,7 +8,7 @@
 #include "group/calls.hpp"
 #include "group/member.hpp"
 #include "rankwise/batch.hpp"
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise {
@@ -34,7 +34,7 @@ struct NeighbourTransfers {
     }
     if (out.read_only())
       refuse(fmt::format("it writes into {}, which wraps const memory", to_string(out)));
-    detail::rank_of(group).require_running();
+    detail::Rank::of(group).require_running();
   }
 
   CommHandle start(const Tensor& in, const Tensor& out) const {

@@ -9,9 +9,9 @@
 #include <array>
 
 #include "group/member.hpp"
-#include "rankwise/detail/group/local_access.hpp"
-#include "rankwise/detail/helpers/attachment.hpp"
+#include "rankwise/detail/group/attachments.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/memory.hpp"
 #include "rankwise/detail/stream_pool.hpp"
 #include "rankwise/detail/tensor_support.hpp"
@@ -41,12 +41,9 @@ ProcessGroup after_event_for_norm(const ProcessGroup& group, const detail::NormC
 }
 
 Tensor norm_scratch(const ProcessGroup& group, const Device& device, const CallSite& site) {
-  std::shared_ptr<void>& pool = detail::attachment_of(group, "norm scratch");
-  if (!pool) pool = std::make_shared<detail::StreamPool>();
+  const auto pool = detail::attachments_of(group).get<detail::StreamPool>("norm scratch");
   const Tensor like = Tensor::zeros({detail::kNormScratchWords}, DType::UInt64, Device::meta());
-  return detail::view_as(static_cast<detail::StreamPool*>(pool.get())
-                             ->take(like.bytes(), Stream::current(device), site),
-                         like);
+  return detail::view_as(pool->take(like.bytes(), Stream::current(device), site), like);
 }
 
 }  // namespace

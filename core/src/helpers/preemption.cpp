@@ -11,11 +11,12 @@
 
 #include "helpers/preempted_exit.hpp"
 #include "helpers/preemption_signals.hpp"
-#include "rankwise/detail/config/launcher.hpp"
+#include "rankwise/detail/config/launcher_files.hpp"
+#include "rankwise/detail/group/attachments.hpp"
 #include "rankwise/detail/group/elastic_member.hpp"
 #include "rankwise/detail/group/rank.hpp"
-#include "rankwise/detail/helpers/attachment.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
+#include "rankwise/detail/helpers/preempted.hpp"
 #include "rankwise/scalars.hpp"
 
 namespace rankwise {
@@ -36,12 +37,10 @@ struct HeldByPreempted {
 };
 
 std::shared_ptr<PreemptionWatch> preemption_watch_of(const ProcessGroup& world) {
-  const std::string key = "preemption";
-  if (detail::ElasticMember* member = detail::elastic_member_of(world))
-    return detail::member_attachment<PreemptionWatch>(*member, key);
-  std::shared_ptr<void>& attached = detail::attachment_of(world, key);
-  if (!attached) attached = std::make_shared<PreemptionWatch>();
-  return std::static_pointer_cast<PreemptionWatch>(attached);
+  detail::ElasticMember* member = detail::elastic_member_of(world);
+  detail::Attachments& owner =
+      member != nullptr ? member->attachments : detail::attachments_of(world);
+  return owner.get<PreemptionWatch>("preemption");
 }
 
 // A request is one number above 0, which holds a rank and a signal. The simulator's fault has none.
@@ -87,6 +86,7 @@ void save_if_preempted(const ProcessGroup& world, const std::function<void()>& s
   if (cause && !elastic) std::rethrow_exception(cause);
   if (!cause && !rank.simulated())
     detail::append_to_launcher_file(detail::kSavedVariable, "saved\n");
+  rank.helper_state().preemption = message;
   throw Preempted(std::move(message), std::make_shared<HeldByPreempted>());
 }
 

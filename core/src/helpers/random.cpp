@@ -9,7 +9,7 @@
 #include <numbers>
 #include <utility>
 
-#include "group/member.hpp"
+#include "rankwise/detail/group/rank.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
 #include "rankwise/detail/util/splitmix.hpp"
 
@@ -61,15 +61,15 @@ Random Random::keyed(std::int64_t index) const {
 }
 
 Random& rank_random(const ProcessGroup& group) {
-  return detail::rank_of(group).helper_state().random;
+  return detail::Rank::of(group).helper_state().random;
 }
 
 Random keyed_random(const ProcessGroup& group, std::string_view name) {
-  return detail::rank_of(group).helper_state().common.keyed(name);
+  return detail::Rank::of(group).helper_state().common.keyed(name);
 }
 
 Random keyed_random(const ProcessGroup& group, std::int64_t index) {
-  return detail::rank_of(group).helper_state().common.keyed(index);
+  return detail::Rank::of(group).helper_state().common.keyed(index);
 }
 
 SameSeed::SameSeed(const ProcessGroup& group, After after, CallSite site)
@@ -77,11 +77,11 @@ SameSeed::SameSeed(const ProcessGroup& group, After after, CallSite site)
   const detail::HelperCall call(after == After::Keep ? "SameSeed, kept" : "SameSeed", group, site);
   call.group.broadcast(call.wrap(std::span(&seed_, 1)), 0, site);
   saved_stream_ = std::exchange(rank_random(group), Random(seed_));
-  ++detail::rank_of(group).helper_state().seed_scopes;
+  ++detail::Rank::of(group).helper_state().seed_scopes;
 }
 
 SameSeed::~SameSeed() {
-  detail::Rank& rank = detail::rank_of(group_);
+  detail::Rank& rank = detail::Rank::of(group_);
   detail::HelperState& helper_state = rank.helper_state();
   const bool outermost = --helper_state.seed_scopes == 0;
   if (after_ == After::Keep) return;

@@ -9,8 +9,8 @@
 
 #include "group/member.hpp"
 #include "helpers/replica_comparison.hpp"
-#include "rankwise/detail/group/local_access.hpp"
 #include "rankwise/detail/hash.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise {

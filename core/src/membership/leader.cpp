@@ -21,6 +21,15 @@ std::set<int> ids_where(const View& view, Predicate holds) {
   return ids;
 }
 
+/// Returns whether the members for whose ids `holds` is true are more than half of the view, or
+/// exactly half with its rank 0.
+template <class Predicate>
+bool is_quorum(const View& view, Predicate holds) {
+  const auto twice = 2 * std::ranges::count_if(view.members, holds, &Peer::id);
+  const auto size = std::ssize(view.members);
+  return twice > size || (twice == size && holds(view.members.front().id));
+}
+
 Decision job_fails(std::string reason) {
   return {.kind = Decision::Kind::Failed, .reason = std::move(reason)};
 }
@@ -41,11 +50,6 @@ MembershipLimits::MembershipLimits(const Config& config)
       patience(config.intervals.survey),
       silence(std::max(patience, std::min(timeout, config.intervals.silence))) {}
 
-bool is_quorum(const View& view, const std::set<int>& ids) {
-  const std::size_t size = view.members.size();
-  return 2 * ids.size() > size || (2 * ids.size() == size && ids.contains(view.members.front().id));
-}
-
 void Leader::add(const MembershipMessage& status, Time now) {
   Answer& answer = answers_[status.from.id];
   answer.heard = now;
@@ -63,11 +67,11 @@ Leader::Step Leader::step(const Context& context) {
   const auto has_accepted = [&](int id) {
     return has_answered(id) && answers_.at(id).accepted_round == round_;
   };
-  if (proposal_ && is_quorum(view, ids_where(view, has_accepted))) return Chosen();
+  if (proposal_ && is_quorum(view, has_accepted)) return Chosen();
 
-  const std::set<int> living = ids_where(view, [&](int id) { return !context.dead.contains(id); });
-  if (!is_quorum(view, living)) return job_fails(no_quorum_text(view, living));
-  if (proposal_ || !is_quorum(view, ids_where(view, has_answered))) return Wait();
+  const auto lives = [&](int id) { return !context.dead.contains(id); };
+  if (!is_quorum(view, lives)) return job_fails(no_quorum_text(view, ids_where(view, lives)));
+  if (proposal_ || !is_quorum(view, has_answered)) return Wait();
 
   // An earlier round may have chosen this view, and some members may have started it already.
   if (const View* accepted = latest_accepted()) {
@@ -133,11 +137,12 @@ Leader::Step Leader::choose_members(const Context& context) {
   const View& view = context.view;
   const std::map<int, int> blames = count_blames();
   std::set<int> ids = survivors(context);
+  const auto is_kept = [&](int id) { return ids.contains(id); };
   for (const Peer& member : view.members) {
     const bool is_missing = !ids.contains(member.id) && !context.dead.contains(member.id);
     if (is_missing && awaits(member.id, blames.contains(member.id), context)) return Wait();
   }
-  if (!is_quorum(view, ids)) return Wait();  // The network may heal.
+  if (!is_quorum(view, is_kept)) return Wait();  // The network may heal.
 
   const bool all_survive = ids.size() == view.members.size();
   if (all_survive && !blames.empty()) {
@@ -147,7 +152,7 @@ Leader::Step Leader::choose_members(const Context& context) {
     ids.erase(std::ranges::max_element(blames, {}, by_count)->first);
     // Of two members, only rank 0 can go on alone, whichever is to blame.
     if (view.members.size() == 2) ids = {view.members.front().id};
-    if (!is_quorum(view, ids)) return job_fails(no_quorum_text(view, ids));
+    if (!is_quorum(view, is_kept)) return job_fails(no_quorum_text(view, ids));
   }
   if (std::ssize(ids) < context.sizes.min_size) {
     return job_fails(fmt::format("only {} of {} members are left, and \"elastic.min_size\" is {}",

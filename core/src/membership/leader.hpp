@@ -26,10 +26,6 @@ struct MembershipLimits {
   Time silence;   ///< For any other member that does not answer.
 };
 
-/// Returns whether the members with these ids are more than half of the view, or exactly half with
-/// its rank 0.
-bool is_quorum(const View& view, const std::set<int>& ids);
-
 class Leader {
  public:
   using Time = MembershipLimits::Time;

@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 
 #include "rankwise/detail/diagnosis/hang_analysis.hpp"
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/operation/signature.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "symmetric/peer_memory.hpp"
@@ -31,7 +31,7 @@ void require_valid(const HelperCall& call, const SymmetricOptions& options) {
     call.refuse(fmt::format("signal_slots is {}, but must be from 1 to {}", options.signal_slots,
                             kMaxSlots));
   }
-  if (const std::string why = rank_of(call.group).why_unusable(*options.device); !why.empty())
+  if (const std::string why = Rank::of(call.group).why_unusable(*options.device); !why.empty())
     call.refuse(why);
 }
 
@@ -44,7 +44,7 @@ Allocation::Allocation(const ProcessGroup& group, const Tensor& like, SymmetricO
   const Device device = options_.device.emplace(options_.device.value_or(group.device()));
   require_valid(helper, options_);
   check_local_read(like, "SymmetricMemory::clone", site);
-  Rank& rank = rank_of(group);
+  Rank& rank = Rank::of(group);
   const RankLock::Guard guard(rank.lock(), {.function = "symmetric_memory", .site = site});
   // Dropped windows can be freed only when the work queued on them has finished.
   Stream::current(device).synchronize(site);

@@ -115,7 +115,7 @@ Tensor SymmetricMemory::signal_pad(int member, CallSite site) const {
 }
 
 bool is_symmetric(const ProcessGroup& group, const Tensor& tensor) {
-  return detail::rank_of(group).windows().holds(detail::member_of(group)->group()->id, tensor);
+  return detail::Rank::of(group).windows().holds(detail::member_of(group)->group()->id, tensor);
 }
 
 }  // namespace rankwise

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "matching/match.hpp"
+#include "rankwise/detail/fold.hpp"
 #include "rankwise/detail/operation/partition.hpp"
 #include "rankwise/detail/operation/split.hpp"
 #include "rankwise/detail/tensor_support.hpp"

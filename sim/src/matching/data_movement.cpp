@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "matching/match.hpp"
+#include "rankwise/detail/fold.hpp"
 #include "rankwise/detail/operation/partition.hpp"
 #include "rankwise/detail/operation/split.hpp"
 #include "rankwise/detail/tensor_support.hpp"

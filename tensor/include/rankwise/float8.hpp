@@ -21,19 +21,7 @@ struct Float8Format {
 
   /// Rounds `value`. A magnitude that is too large gets the bits `overflow`.
   RANKWISE_ELEMENT static std::uint8_t encode(float value, std::uint32_t overflow) {
-    const auto wide = bit_cast<std::uint32_t>(value);
-    const std::uint32_t magnitude = wide & 0x7fffffffU;
-    const std::uint32_t exponent = magnitude >> 23;
-    // A subnormal result drops more bits, after the implicit leading one has been made explicit.
-    // Dropping 25 bits leaves zero.
-    const bool normal = exponent >= 128 - kBias;
-    const std::uint32_t exact = normal ? magnitude - kRebias : (magnitude & 0x7fffffU) | 0x800000U;
-    const std::uint32_t wanted = normal ? kDropped : kDropped + 128 - kBias - exponent;
-    const std::uint32_t drop = wanted < 25 ? wanted : 25;
-    const std::uint32_t below_half = 0x7fffffffU >> (32 - drop);
-    const std::uint32_t rounded = (exact + below_half + ((exact >> drop) & 1U)) >> drop;
-    const std::uint32_t number = (rounded < overflow ? rounded : overflow) | ((wide >> 24) & 0x80U);
-    return static_cast<std::uint8_t>(magnitude > 0x7f800000U ? 0x7fU : number);
+    return static_cast<std::uint8_t>(round_to_format<8, kFraction>(value, overflow, /*nan=*/0x7f));
   }
 
   /// Returns the value of `bits`. Magnitudes up to `largest` are finite, `infinity` is the

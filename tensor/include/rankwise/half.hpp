@@ -29,6 +29,30 @@ RANKWISE_ELEMENT To bit_cast(From from) {
   return to;
 }
 
+/// Rounds `value` to a format of `kBits` bits, of which `kFraction` are the fraction, and returns
+/// those bits. A magnitude that is too large gets the bits `overflow`, and a NaN gets `nan`.
+template <std::uint32_t kBits, std::uint32_t kFraction>
+RANKWISE_ELEMENT std::uint32_t round_to_format(float value, std::uint32_t overflow,
+                                               std::uint32_t nan) {
+  constexpr std::uint32_t kBias = (1U << (kBits - kFraction - 2)) - 1;
+  constexpr std::uint32_t kDropped = 23 - kFraction;
+  const auto wide = bit_cast<std::uint32_t>(value);
+  const std::uint32_t magnitude = wide & 0x7fffffffU;
+  const std::uint32_t exponent = magnitude >> 23;
+  // A normal result drops the low kDropped bits of the significand. A subnormal result drops more,
+  // after the implicit leading one has been made explicit. Dropping 25 bits leaves zero.
+  const bool normal = exponent >= 128 - kBias;
+  const std::uint32_t exact =
+      normal ? magnitude - ((127 - kBias) << 23) : (magnitude & 0x7fffffU) | 0x800000U;
+  const std::uint32_t wanted = normal ? kDropped : kDropped + 128 - kBias - exponent;
+  const std::uint32_t drop = wanted < 25 ? wanted : 25;
+  const std::uint32_t below_half = 0x7fffffffU >> (32 - drop);
+  const std::uint32_t rounded = (exact + below_half + ((exact >> drop) & 1U)) >> drop;
+  const std::uint32_t sign = (wide >> (32 - kBits)) & (1U << (kBits - 1));
+  const std::uint32_t number = (rounded < overflow ? rounded : overflow) | sign;
+  return magnitude > 0x7f800000U ? nan : number;
+}
+
 }  // namespace detail
 
 /// An IEEE 754 binary16 number, which is the element type of DType::Float16.
@@ -38,22 +62,9 @@ struct Float16 {
   Float16() = default;
 
   /// Rounds `value` to the nearest Float16. A value that is too large becomes an infinity.
-  RANKWISE_ELEMENT explicit Float16(float value) {
-    const auto wide = detail::bit_cast<std::uint32_t>(value);
-    const std::uint32_t magnitude = wide & 0x7fffffffU;
-    const std::uint32_t exponent = magnitude >> 23;
-    // A normal result drops the low 13 bits of the significand. A subnormal result drops more,
-    // after the implicit leading one has been made explicit. Dropping 25 bits leaves zero.
-    const bool normal = exponent >= 113;
-    const std::uint32_t exact =
-        normal ? magnitude - (112U << 23) : (magnitude & 0x7fffffU) | 0x800000U;
-    const std::uint32_t wanted = normal ? 13 : 126 - exponent;
-    const std::uint32_t drop = wanted < 25 ? wanted : 25;
-    const std::uint32_t below_half = 0x7fffffffU >> (32 - drop);
-    const std::uint32_t rounded = (exact + below_half + ((exact >> drop) & 1U)) >> drop;
-    const std::uint32_t number = (rounded < 0x7c00U ? rounded : 0x7c00U) | ((wide >> 16) & 0x8000U);
-    bits = static_cast<std::uint16_t>(magnitude > 0x7f800000U ? 0x7e00U : number);
-  }
+  RANKWISE_ELEMENT explicit Float16(float value)
+      : bits(static_cast<std::uint16_t>(
+            detail::round_to_format<16, 10>(value, /*overflow=*/0x7c00, /*nan=*/0x7e00))) {}
 
   /// Converts to a float, which is always exact.
   RANKWISE_ELEMENT operator float() const {

@@ -9,6 +9,7 @@
 #include "rankwise/detail/driver.hpp"
 #include "rankwise/detail/graph_prologue.hpp"
 #include "rankwise/detail/release.hpp"
+#include "rankwise/detail/scope_exit.hpp"
 
 namespace rankwise {
 namespace {
@@ -36,16 +37,14 @@ Graph Graph::capture(const Stream& stream, const std::function<void()>& function
 
   Graph graph;
   driver.begin_capture(stream);
-  auto* const outer = std::exchange(current_prologues, &graph.prologues_);
   try {
+    const detail::ScopedValue prologues(current_prologues, &graph.prologues_);
     const StreamScope scope(stream);
     function();
   } catch (...) {
-    current_prologues = outer;
     detail::release_quietly([&] { driver.end_capture(stream); });
     throw;
   }
-  current_prologues = outer;
   graph.device_ = device;
   graph.state_ = driver.end_capture(stream);
   return graph;

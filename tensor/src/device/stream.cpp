@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "rankwise/detail/cuda.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 
@@ -65,6 +66,7 @@ void require_valid(const Kernel& kernel, const Device& device, const CallSite& s
     refuse(fmt::format("it computes with a size of {}, but each must be from 0 to 2^31", *size));
   if (kernel.time && (kernel.time->count() < 0 || *kernel.time > std::chrono::years(100)))
     refuse(fmt::format("its time is {} ns, but must be from 0 to 100 years", kernel.time->count()));
+  const std::string_view what = kernel.name.empty() ? "a kernel" : std::string_view(kernel.name);
   for (const auto* tensors : {&kernel.reads, &kernel.writes}) {
     const bool written = tensors == &kernel.writes;
     for (const Tensor& tensor : *tensors) {
@@ -75,9 +77,7 @@ void require_valid(const Kernel& kernel, const Device& device, const CallSite& s
       }
       if (written && tensor.read_only())
         refuse(fmt::format("it writes {}, which wraps const memory", to_string(tensor)));
-      if (const detail::AccessCheck check = detail::access_check)
-        check(tensor, written, kernel.name.empty() ? "a kernel" : std::string_view(kernel.name),
-              site);
+      (written ? detail::check_local_write : detail::check_local_read)(tensor, what, site);
     }
   }
 }

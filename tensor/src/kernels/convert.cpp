@@ -6,8 +6,9 @@
 
 #include "kernels/convert_job.hpp"
 #include "kernels/float_mode.hpp"
-#include "rankwise/detail/convert_by_fold.hpp"
+#include "rankwise/detail/fold.hpp"
 #include "rankwise/detail/kernel.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise {
@@ -79,10 +80,8 @@ void convert(const Tensor& in, const Tensor& out, CallSite site) {
   if (out.read_only()) throw refuse("it wraps const memory");
   if (detail::overlap(in, out) && !detail::same_memory(in, out))
     throw refuse("they overlap, but are not exactly the same memory");
-  if (const detail::AccessCheck check = detail::access_check) {
-    check(in, /*written=*/false, "convert", site);
-    check(out, /*written=*/true, "convert", site);
-  }
+  detail::check_local_read(in, "convert", site);
+  detail::check_local_write(out, "convert", site);
   in.dtype() == out.dtype() ? out.copy_from(in, site) : queue_conversion(in, out, site);
 }
 

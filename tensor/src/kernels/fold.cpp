@@ -11,7 +11,9 @@
 #include "kernels/float_mode.hpp"
 #include "kernels/fold_job.hpp"
 #include "kernels/fold_kernel.hpp"
+#include "rankwise/detail/fold.hpp"
 #include "rankwise/detail/kernel.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise {
@@ -187,10 +189,8 @@ void fold(std::span<const Tensor> inputs, const Tensor& out, ReduceOp op, CallSi
       throw UsageError(fmt::format("fold: out overlaps a part of input {}", i));
     }
   }
-  if (const detail::AccessCheck check = detail::access_check) {
-    for (const Tensor& input : inputs) check(input, /*written=*/false, "fold", site);
-    check(out, /*written=*/true, "fold", site);
-  }
+  for (const Tensor& input : inputs) detail::check_local_read(input, "fold", site);
+  detail::check_local_write(out, "fold", site);
   detail::fold_unchecked(inputs, out, op, std::ssize(inputs), detail::instruction_sets().back(),
                          site);
 }

@@ -12,6 +12,8 @@
 #include "kernels/fold_loop.hpp"
 #include "kernels/half_loop.hpp"
 #include "kernels/x86_vectors.hpp"
+#include "rankwise/detail/fold.hpp"
+#include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {
 namespace {

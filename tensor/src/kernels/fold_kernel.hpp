@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "rankwise/detail/tensor_support.hpp"
+#include "rankwise/detail/fold.hpp"
 
 namespace rankwise::detail {
 

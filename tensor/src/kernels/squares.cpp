@@ -9,6 +9,7 @@
 
 #include "kernels/float_mode.hpp"
 #include "kernels/squares_job.hpp"
+#include "rankwise/detail/fold.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {

@@ -9,8 +9,8 @@
 #include "checkpoint/checkpoint_folder.hpp"
 #include "checkpoint/reader.hpp"
 #include "checkpoint/safetensors.hpp"
+#include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/train/checkpoints.hpp"
-#include "util/scope_exit.hpp"
 
 namespace rankwise::train {
 namespace {
@@ -95,7 +95,7 @@ std::int64_t export_checkpoint(const fs::path& checkpoint, const fs::path& file,
   const fs::path temp_file = fmt::format("{}.{}", file.string(), new_temp_path("").string());
   File out = File::create(temp_file);
   const int lock = open_locked(temp_file);
-  const ScopeExit clean_up([&] {
+  const detail::ScopeExit clean_up([&] {
     if (lock >= 0) close(lock);
     remove_temp(temp_file);
   });

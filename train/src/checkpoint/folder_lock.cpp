@@ -15,10 +15,10 @@
 #include <tuple>
 
 #include "checkpoint/checkpoint_folder.hpp"
+#include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/detail/text.hpp"
 #include "rankwise/train/checkpoints.hpp"
 #include "util/heartbeat.hpp"
-#include "util/scope_exit.hpp"
 
 namespace rankwise::train {
 namespace {
@@ -156,7 +156,7 @@ FolderLock::FolderLock(const fs::path& folder, const std::string& caller, const 
 // A folder cannot be renamed onto one that has entries, so only one run succeeds.
 void FolderLock::take(const fs::path& folder) {
   const fs::path prepared = create_temp_folder(folder);
-  const ScopeExit clean_up([&] { remove_temp(prepared); });
+  const detail::ScopeExit clean_up([&] { remove_temp(prepared); });
   std::error_code error;
   fs::create_directory(prepared / private_folder_.filename(), error);
   require_success(folder, "lock", error);

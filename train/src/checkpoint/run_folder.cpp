@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "parameters/packing.hpp"
-#include "rankwise/detail/helpers/attachment.hpp"
+#include "rankwise/detail/group/attachments.hpp"
 #include "rankwise/train/checkpoints.hpp"
 
 namespace rankwise::train {
@@ -34,9 +34,7 @@ std::string checksum_if_readable(const CommittedCheckpoint& checkpoint) {
 
 RunFolder& RunFolder::of(const ProcessGroup& group, const fs::path& folder) {
   const fs::path path = resolved(folder);
-  std::shared_ptr<void>& record = detail::attachment_of(group, "checkpoints " + path.string());
-  if (!record) record = std::make_shared<RunFolder>(path);
-  return *static_cast<RunFolder*>(record.get());
+  return *detail::attachments_of(group).get<RunFolder>("checkpoints " + path.string(), path);
 }
 
 RunFolder::~RunFolder() {

@@ -11,9 +11,9 @@
 #include "elastic/abandoned_saves.hpp"
 #include "parameters/ownership.hpp"
 #include "parameters/state_checks.hpp"
+#include "rankwise/detail/group/attachments.hpp"
 #include "rankwise/detail/group/elastic_member.hpp"
 #include "rankwise/detail/group/rank.hpp"
-#include "rankwise/detail/helpers/attachment.hpp"
 #include "rankwise/detail/memory.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "util/collective_errors.hpp"
@@ -27,7 +27,7 @@ class RankSaves {
   explicit RankSaves(detail::Rank& rank) : rank_(rank) {
     detail::ElasticMember* member = rank.helper_state().elastic_member;
     if (member != nullptr && !rank.simulated())
-      abandoned_ = detail::member_attachment<AbandonedSaves>(*member, "abandoned saves");
+      abandoned_ = member->attachments.get<AbandonedSaves>("abandoned saves");
   }
 
   void add(std::shared_ptr<PendingSave> save) { saves_.push_back(std::move(save)); }
@@ -126,14 +126,12 @@ Saver::~Saver() {
 
 RankSaves& Saver::rank_saves() {
   if (rank_saves_) return *rank_saves_;
-  std::shared_ptr<void>& attached = detail::attachment_of(group_, "background saves");
-  if (!attached) {
-    detail::Rank& rank = detail::Rank::of(group_);
-    const auto saves = std::make_shared<RankSaves>(rank);
-    rank.helper_state().finishers.emplace_back([saves] { return saves->end(); });
-    attached = saves;
-  }
-  rank_saves_ = std::static_pointer_cast<RankSaves>(attached);
+  const std::string key = "background saves";
+  detail::Rank& rank = detail::Rank::of(group_);
+  detail::HelperState& state = rank.helper_state();
+  const bool is_first = !state.attachments.contains(key);
+  rank_saves_ = state.attachments.get<RankSaves>(key, rank);
+  if (is_first) state.finishers.emplace_back([saves = rank_saves_] { return saves->end(); });
   return *rank_saves_;
 }
 

@@ -8,10 +8,10 @@
 #include <cmath>
 
 #include "parameters/state_checks.hpp"
+#include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 #include "rankwise/train/checkpoints.hpp"
-#include "util/scope_exit.hpp"
 
 namespace rankwise::train {
 namespace {
@@ -118,14 +118,14 @@ void StateLoader::verify(const std::string& name, const detail::StateEntry& entr
 }
 
 void StateLoader::verify() {
-  const ScopeExit close([&] { reader_.close(); });
+  const detail::ScopeExit close([&] { reader_.close(); });
   for (const auto& [name, entry] : entries_) {
     if (manifest().tensors.contains(name)) verify(name, entry);
   }
 }
 
 void StateLoader::fill_large(const CallSite& site) {
-  const ScopeExit close([&] { reader_.close(); });
+  const detail::ScopeExit close([&] { reader_.close(); });
   for (const auto& [name, entry] : entries_) {
     const auto found = manifest().tensors.find(name);
     if (found == manifest().tensors.end() || small_.contains(name)) continue;

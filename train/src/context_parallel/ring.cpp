@@ -10,8 +10,8 @@
 
 #include "data_parallel/gradient_sync.hpp"
 #include "rankwise/batch.hpp"
-#include "rankwise/detail/group/local_access.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 #include "rankwise/train/context_parallel.hpp"

@@ -21,13 +21,13 @@
 #include "parameters/trainable.hpp"
 #include "rankwise/batch.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
+#include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 #include "util/capture.hpp"
 #include "util/elementwise.hpp"
 #include "util/queued_launches.hpp"
-#include "util/scope_exit.hpp"
 
 namespace rankwise::train {
 namespace {
@@ -106,7 +106,7 @@ class BucketSync : public detail::GradientSync {
     if (!is_finished_by_pass(index)) return;
     Gradient& gradient = gradients_[index];
     if (gradient.accumulated) refuse("it was ready already in this micro-batch");
-    const ScopedValue in_model(*in_model_, false);
+    const detail::ScopedValue in_model(*in_model_, false);
     accumulate(index, "ready", at);
     if (checks_ready_) gradient.ready = {at, gradient_hash(model_gradients_[index], at)};
   }

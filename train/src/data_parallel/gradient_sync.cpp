@@ -10,11 +10,11 @@
 
 #include "parameters/trainable.hpp"
 #include "rankwise/detail/group/exact_reductions.hpp"
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
+#include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/detail/text.hpp"
 #include "util/capture.hpp"
 #include "util/queued_launches.hpp"
-#include "util/scope_exit.hpp"
 
 namespace rankwise::detail {
 namespace {
@@ -52,7 +52,7 @@ Tensor GradientSync::run(const train::StepPlan& plan, const Work& work, CallSite
   if (step_) call.refuse("it was called from its own callback");
   const std::vector<GradientSync*> all = parts();
   const train::StepScope scope(group_, plan.queued, !has_queued_);
-  const train::ScopeExit release([&] {
+  const ScopeExit release([&] {
     for (GradientSync* part : all) part->close_step();
   });
   if (experts_) experts_->steps_.copy_from(steps_);
@@ -148,7 +148,7 @@ void GradientSync::run_pass(const StepPass& pass, const Work& work) {
   for (GradientSync* part : all) part->begin_pass();
   Tensor samples;
   {
-    const train::ScopedValue in_model(*in_model_, !idle());
+    const ScopedValue in_model(*in_model_, !idle());
     samples = work(pass);
   }
   const bool counts = pass.backward && !idle();

@@ -7,7 +7,7 @@
 
 #include "data_parallel/gradient_sync.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
-#include "util/scope_exit.hpp"
+#include "rankwise/detail/scope_exit.hpp"
 
 namespace rankwise::detail {
 
@@ -25,7 +25,7 @@ void GradientSync::before_calls(std::span<const Operation> batch, bool host_only
   const train::ModelGroup& group = step_->idle_check.group_of(*call);
   if (group.shared.size() == 1) return;
 
-  const train::ScopedValue in_model(*in_model_, false);
+  const ScopedValue in_model(*in_model_, false);
   for (GradientSync* part : parts()) part->before_model_collective(group, *call);
   step_->idle_check.before_collective(*call, pass().round);
 }

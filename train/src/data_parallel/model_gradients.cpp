@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 #include "util/capture.hpp"

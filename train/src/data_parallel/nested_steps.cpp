@@ -14,9 +14,9 @@
 #include "data_parallel/gradient_sync.hpp"
 #include "parameters/trainable.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
+#include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "util/capture.hpp"
-#include "util/scope_exit.hpp"
 
 namespace rankwise::detail {
 
@@ -34,7 +34,7 @@ void GradientSync::enter_outer_steps() {
     if (outer.get() == this || outer == experts_ || !outer->step_) continue;
     step_->outer.push_back(outer);
     ++outer->step_->inner_steps;
-    const train::ScopedValue in_model(*outer->in_model_, false);
+    const ScopedValue in_model(*outer->in_model_, false);
     outer->before_inner_step();
   }
 }

@@ -8,7 +8,7 @@
 #include <array>
 
 #include "parameters/trainable.hpp"
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 #include "rankwise/detail/util/splitmix.hpp"

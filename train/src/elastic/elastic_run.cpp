@@ -21,8 +21,7 @@ ElasticRun::Remembered ElasticRun::Remembered::unpacked(std::string_view bytes) 
 ElasticRun::ElasticRun(const detail::HelperCall& call, detail::ElasticMember& member,
                        const fs::path& folder, const std::function<RunFolder&()>& run_on_root) {
   run_and_share_error(call, [&] {
-    remembered_ =
-        detail::member_attachment<Remembered>(member, "checkpoints " + resolved(folder).string());
+    remembered_ = member.attachments.get<Remembered>("checkpoints " + resolved(folder).string());
   });
   const int generation = member.view().number;
   const std::vector<std::string> all = call.gather(remembered_->packed(), 0);

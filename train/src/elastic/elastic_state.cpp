@@ -23,7 +23,7 @@ using detail::HelperCall;
 
 std::shared_ptr<MemberRecord> record_for_new_state(const HelperCall& call,
                                                    detail::ElasticMember& member) {
-  auto record = detail::member_attachment<MemberRecord>(member, "elastic state");
+  auto record = member.attachments.get<MemberRecord>("elastic state");
   if (std::exchange(record->generation, member.view().number) == member.view().number)
     call.refuse("this generation has made one already; put all of the run's state into one");
   if (record.use_count() > 2)

@@ -9,7 +9,7 @@
 #include "expert_parallel/routing_plan.hpp"
 #include "expert_parallel/row_jobs.hpp"
 #include "parameters/parts.hpp"
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/memory.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "util/capture.hpp"

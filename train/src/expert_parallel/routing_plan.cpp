@@ -10,8 +10,8 @@
 #include <numeric>
 
 #include "parameters/parts.hpp"
+#include "rankwise/detail/group/attachments.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
-#include "rankwise/detail/helpers/attachment.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "util/capture.hpp"
 #include "util/collective_errors.hpp"
@@ -70,10 +70,8 @@ std::optional<std::vector<Rows>> exchange_counts(const HelperCall& call, const R
 
 /// All objects on a group share one count, so that no two of the group's routings look alike.
 std::uint64_t next_routing_number(const ProcessGroup& group) {
-  std::shared_ptr<void>& count =
-      attachment_of(group, fmt::format("routings of group {}", id_of(group)));
-  if (!count) count = std::make_shared<std::uint64_t>(0);
-  return ++*static_cast<std::uint64_t*>(count.get());
+  const std::string key = fmt::format("routings of group {}", id_of(group));
+  return ++*attachments_of(group).get<std::uint64_t>(key);
 }
 
 }  // namespace

@@ -7,7 +7,8 @@
 #include <string_view>
 
 #include "optimizers/master_job.hpp"
-#include "rankwise/detail/convert_by_fold.hpp"
+#include "rankwise/detail/fold.hpp"
+#include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/train/parameter.hpp"
 
 namespace rankwise::train {

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "optimizers/updates.hpp"
+#include "rankwise/detail/fold.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "util/elementwise.hpp"
 #include "util/read_back.hpp"

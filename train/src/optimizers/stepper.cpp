@@ -10,7 +10,7 @@
 #include "parameters/parts.hpp"
 #include "parameters/trainable.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/memory.hpp"
 #include "util/capture.hpp"
 #include "util/read_back.hpp"

@@ -9,7 +9,7 @@
 
 #include "parameters/parts.hpp"
 #include "parameters/state_checks.hpp"
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 

@@ -11,7 +11,7 @@
 
 #include "rankwise/batch.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/memory.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"

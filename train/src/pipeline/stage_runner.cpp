@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 
 #include "data_parallel/step_counts.hpp"
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "util/capture.hpp"
 #include "util/queued_launches.hpp"

@@ -12,10 +12,10 @@
 
 #include "data_parallel/gradient_sync.hpp"
 #include "optimizers/scaling.hpp"
+#include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/detail/text.hpp"
 #include "sharded/access_vote.hpp"
 #include "sharded/sharding_setup.hpp"
-#include "util/scope_exit.hpp"
 
 namespace rankwise::train {
 namespace {
@@ -72,7 +72,7 @@ class ShardSync : public detail::GradientSync {
     if (backward && !in_step()) call.refuse("call it from within compute_gradients");
     UnitState& state = units_[unit];
     if (!in_step()) return use_outside_step(state, use, call);
-    const ScopedValue in_model(*in_model_, false);
+    const detail::ScopedValue in_model(*in_model_, false);
     const bool resident = state.unit.declaration().resident;
     if (!state.chunks.has(pass().chunk) && (backward || !resident)) {
       call.refuse(fmt::format("chunk {} lists no parameter of {}; add them to its `parameters`",
@@ -89,7 +89,7 @@ class ShardSync : public detail::GradientSync {
     const bool is_open = open_ && accesses_[next_ - 1] == UnitAccess{unit, false};
     if (!fused || !is_open || lent_) open_access(find_access({unit, backward && !fused}, call));
     {
-      const ScopedValue lent(lent_, true);
+      const detail::ScopedValue lent(lent_, true);
       lend(state, backward, use, call.site);
     }
     close_unless_deferred();
@@ -244,11 +244,11 @@ class ShardSync : public detail::GradientSync {
   void use_outside_step(UnitState& state, const Use& use, const detail::HelperCall& call) {
     state.unit.check_masters(call.name, call.site);
     ++state.pending_accesses;
-    const ScopeExit release([&] {
+    const detail::ScopeExit release([&] {
       if (--state.pending_accesses == 0) state.unit.release_buffers();
     });
     {
-      const ScopedValue own_calls(gathers_outside_step_, true);
+      const detail::ScopedValue own_calls(gathers_outside_step_, true);
       state.unit.gather(call.site);
     }
     state.unit.wait_for_values(call.site);
@@ -260,7 +260,7 @@ class ShardSync : public detail::GradientSync {
     if (backward) state.used_rounds.insert(pass().round);
     const Parameters lent =
         state.unit.whole(backward ? std::optional(pass().round) : std::nullopt, at);
-    const ScopedValue in_model(*in_model_, true);
+    const detail::ScopedValue in_model(*in_model_, true);
     use(lent);
   }
 

@@ -6,7 +6,7 @@
 #include <fmt/format.h>
 
 #include "optimizers/updates.hpp"
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 #include "util/elementwise.hpp"

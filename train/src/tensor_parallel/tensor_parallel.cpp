@@ -7,8 +7,8 @@
 #include <fmt/format.h>
 
 #include "parameters/parts.hpp"
-#include "rankwise/detail/group/local_access.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "tensor_parallel/strided_copy.hpp"
 #include "util/buffer_pool.hpp"

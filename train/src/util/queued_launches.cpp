@@ -5,17 +5,16 @@
 #include <fmt/format.h>
 
 #include "rankwise/detail/driver.hpp"
+#include "rankwise/detail/group/attachments.hpp"
 #include "rankwise/detail/group/gpu_calls.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
-#include "rankwise/detail/helpers/attachment.hpp"
 
 namespace rankwise::train {
 namespace {
 
 std::shared_ptr<StepScope::Launch> launch_of_rank(const ProcessGroup& group) {
-  std::shared_ptr<void>& launch = detail::attachment_of(group, "step launch");
-  if (!launch) launch = std::make_shared<StepScope::Launch>(StepScope::Launch::Later);
-  return std::static_pointer_cast<StepScope::Launch>(launch);
+  return detail::attachments_of(group).get<StepScope::Launch>("step launch",
+                                                              StepScope::Launch::Later);
 }
 
 }  // namespace
@@ -42,10 +41,9 @@ CommHandle launch_if_queued(const ProcessGroup& group, CommHandle call, const Ca
 void prepare_batches_if_queued(const ProcessGroup& group, const Device& device,
                                const CallSite& site) {
   if (*launch_of_rank(group) != StepScope::Launch::Now || !detail::runs_on_gpu(group)) return;
-  std::shared_ptr<void>& prepared =
-      detail::attachment_of(group, fmt::format("batches of group {}", detail::id_of(group)));
-  if (prepared) return;
-  prepared = std::make_shared<bool>();
+  const std::string key = fmt::format("batches of group {}", detail::id_of(group));
+  bool& prepared = *detail::attachments_of(group).get<bool>(key);
+  if (std::exchange(prepared, true)) return;
   group.ibroadcast(Tensor::zeros({0}, DType::UInt8, device, site), 0, site)
       .wait(Stream::current(device), site);
 }

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/process_group.hpp"
-#include "util/scope_exit.hpp"
 
 namespace rankwise::train {
 
@@ -27,7 +27,7 @@ class StepScope {
 
  private:
   std::shared_ptr<Launch> launch_;
-  ScopedValue<Launch> value_;
+  detail::ScopedValue<Launch> value_;
 };
 
 /// Returns `call`. Within a queued step it first launches it, which may block until the partners

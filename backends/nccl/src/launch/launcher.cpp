@@ -11,6 +11,7 @@
 #include "launch/launch_plan.hpp"
 #include "launch/peer_copy.hpp"
 #include "rankwise/detail/cuda.hpp"
+#include "rankwise/detail/fold.hpp"
 #include "rankwise/detail/operation/signature.hpp"
 #include "rankwise/detail/order_keys.hpp"
 #include "rankwise/detail/release.hpp"

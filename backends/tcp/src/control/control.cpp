@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "rankwise/detail/config/launcher.hpp"
+#include "rankwise/detail/config/launcher_files.hpp"
 #include "rankwise/detail/diagnosis/call_errors.hpp"
 #include "socket/failure.hpp"
 #include "socket/message.hpp"

@@ -11,6 +11,7 @@
 
 #include "membership/wire.hpp"
 #include "rankwise/detail/config/launcher.hpp"
+#include "rankwise/detail/config/launcher_files.hpp"
 #include "rankwise/detail/util/units.hpp"
 
 namespace rankwise::tcp {

@@ -15,6 +15,7 @@
 #include "handshake/secret_file.hpp"
 #include "membership/member_network.hpp"
 #include "rankwise/detail/config/config_support.hpp"
+#include "rankwise/detail/config/launcher_files.hpp"
 #include "rankwise/detail/membership/generation.hpp"
 #include "rankwise/detail/membership/membership.hpp"
 #include "rankwise/detail/membership_file.hpp"

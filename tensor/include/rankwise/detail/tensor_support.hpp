@@ -1,14 +1,10 @@
 // Tensor functions that Rankwise's other layers need, but that are not part of the public API. Any
-// layer may call them. A fold is the element-wise reduction of several tensors into one.
+// layer may call them.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
-#include <string_view>
-#include <vector>
 
 #include "rankwise/detail/driver.hpp"
 #include "rankwise/tensor.hpp"
@@ -78,41 +74,5 @@ std::optional<std::int64_t> first_non_finite(
     const Tensor& tensor, const CallSite& site = std::source_location::current());
 /// Prints one element, with enough digits to distinguish it from every other value.
 std::string element_text(const Tensor& tensor, std::int64_t index);
-
-/// Checks a tensor that fold() or a kernel is about to read or write against the calls in flight.
-using AccessCheck = void (*)(const Tensor& tensor, bool written, std::string_view what,
-                             const CallSite& site);
-/// It is null until core starts the first simulated rank.
-inline std::atomic<AccessCheck> access_check = nullptr;
-
-/// Avx2 includes F16C and FMA. Avx512 includes Avx2, and the extensions F, BW, DQ and VL.
-enum class InstructionSet { Baseline, Avx2, Avx512 };
-
-/// Returns the instruction sets that this processor supports, with the widest last.
-std::span<const InstructionSet> instruction_sets();
-
-/// Works like fold(), but does not check its arguments. The inputs may be partial results, so Avg
-/// divides by `terms` and not by the number of inputs. Only the number of elements matters, and not
-/// the shapes. On the host it allocates nothing.
-///
-/// On the host, either the inputs or `out` may be Float32 while the other is a 16-bit float, and
-/// then they must not overlap. A Float32 `out` is a partial result, which is not rounded to 16
-/// bits. Folding the subtrees of fold() in this way, with `terms` of 1 in all but the last call,
-/// gives the bits of fold().
-void fold_unchecked(std::span<const Tensor> inputs, const Tensor& out, ReduceOp op,
-                    std::int64_t terms, InstructionSet set = instruction_sets().back(),
-                    const CallSite& site = std::source_location::current());
-
-/// The addresses of arrays of one length and dtype.
-using Arrays = std::span<const void* const>;
-
-/// Does the same for inputs of `dtype` that have as many elements as `out`, on its device, which
-/// is not a virtual GPU.
-void fold_arrays(Arrays inputs, DType dtype, const Tensor& out, ReduceOp op, std::int64_t terms,
-                 InstructionSet set = instruction_sets().back());
-
-/// Loads the fold kernel in advance, so that the first fold on `gpu` need not wait
-/// for a DriverLock.
-void load_fold_kernel(const Device& gpu);
 
 }  // namespace rankwise::detail

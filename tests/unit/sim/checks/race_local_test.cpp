@@ -3,7 +3,7 @@
 
 #include <future>
 
-#include "rankwise/detail/group/local_access.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "testing.hpp"
 
 namespace rankwise::test {

@@ -9,6 +9,7 @@
 #include <xmmintrin.h>
 #endif
 
+#include "rankwise/detail/fold.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "testing.hpp"
 

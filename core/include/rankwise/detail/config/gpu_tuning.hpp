@@ -80,7 +80,7 @@ struct GpuTuning {
 struct GpuTuningParameter {
   std::string_view name;
   double GpuTuning::* member;
-  double min;
+  /// The largest allowed value.
   double max;
 };
 

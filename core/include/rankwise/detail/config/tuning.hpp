@@ -76,6 +76,7 @@ struct Tuning {
   double tcp_nic_efficiency = 0.94;
 };
 
+/// The smallest allowed efficiency or rate, here and in GpuTuning. Any other constant may be 0.
 constexpr double kMinEfficiency = 1e-6;
 
 /// Describes one member of Tuning, for the code that parses, validates or fits it.

@@ -11,30 +11,11 @@
 #include <memory_resource>
 #include <optional>
 #include <string>
-#include <utility>
 
-#include "rankwise/detail/diagnosis/hang_analysis.hpp"
+#include "rankwise/detail/diagnosis/snapshots.hpp"
 #include "rankwise/detail/util/spin_lock.hpp"
 
 namespace rankwise::detail {
-
-/// The lowest and the highest id of some groups.
-using GroupIdRange = std::pair<std::uint64_t, std::uint64_t>;
-
-/// The contents of one rank's flight recorder at one moment.
-struct RankSnapshot {
-  RankReport report;
-  /// The number of the rank's latest call in each series. Each group that the recorder knows has an
-  /// entry for its collectives, even if that is 0.
-  std::map<Series, std::uint64_t> made;
-  /// If there are too many series, `made` leaves out those from the first to the second, inclusive.
-  std::optional<std::pair<Series, Series>> omitted;
-  /// The range of the groups that the rank dropped so long ago that the recorder has forgotten
-  /// them.
-  std::optional<GroupIdRange> forgotten;
-  /// Whether the rank has finished because its process is exiting.
-  bool exited = false;
-};
 
 /// One rank's open calls, and how many calls it has made. Its memory does not grow with the
 /// number of groups that the rank has dropped.
@@ -101,24 +82,5 @@ class FlightRecorder {
 /// Returns `rank`, wrapped so that every call that reaches it is written to `recorder`.
 std::unique_ptr<CommunicationPrimitive> with_flight_recorder(
     std::unique_ptr<CommunicationPrimitive> rank, std::shared_ptr<FlightRecorder> recorder);
-
-/// The key is the world rank.
-using RankSnapshots = std::map<int, RankSnapshot>;
-
-/// Turns snapshots into reports, and marks a call as under way if its partners have made theirs.
-///
-/// The snapshots may have been taken at different moments. That is safe: a call that waits for a
-/// call not yet made keeps waiting until it is made, so a cycle of such waits is still a deadlock.
-Reports reconcile(const RankSnapshots& snapshots);
-
-/// A collective that its members have called with different arguments.
-struct CollectiveMismatch {
-  MismatchError error;
-  /// Whether every member has made the call.
-  bool all_members;
-};
-
-/// Returns the first open collective on which the snapshots disagree, if there is one.
-std::optional<CollectiveMismatch> find_mismatch(const RankSnapshots& snapshots);
 
 }  // namespace rankwise::detail

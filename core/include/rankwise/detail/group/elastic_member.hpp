@@ -5,11 +5,11 @@
 
 #include <atomic>
 #include <chrono>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "rankwise/detail/group/attachments.hpp"
 #include "rankwise/detail/membership/messages.hpp"
 #include "rankwise/process_group.hpp"
 
@@ -46,14 +46,13 @@ class ElasticMember {
   /// and returns the decision. A second call in the same generation returns the same. `preemption`
   /// is the message of the Preempted with which the member has left it, if it has.
   const Decision& leave(const std::exception_ptr& cause, std::string preemption = {});
-  bool has_left() const { return decision_.has_value(); }
 
   /// Whether the update of a commit() is running. It must take effect even if the world has failed.
   std::atomic<bool> updating = false;
   /// Whether the member has joined a job that had already started.
   bool is_newcomer = false;
-  /// What the layers above core keep for the member's life, by a key of their own.
-  std::map<std::string, std::shared_ptr<void>> attachments;
+  /// What the layers above core keep for the member's life.
+  Attachments attachments;
 
  private:
   MembershipClient& client_;
@@ -61,17 +60,6 @@ class ElasticMember {
   std::int64_t commits_ = 0;
   std::optional<Decision> decision_;
 };
-
-/// Returns the member's object under `key`, which the first call makes.
-template <class T>
-std::shared_ptr<T> member_attachment(ElasticMember& member, const std::string& key) {
-  std::shared_ptr<void>& attached = member.attachments[key];
-  if (!attached) attached = std::make_shared<T>();
-  return std::static_pointer_cast<T>(attached);
-}
-
-/// Returns the Preempted for a process that had no part in the save, such as a waiting newcomer.
-std::exception_ptr make_preempted(std::string message);
 
 /// Returns the member whose rank owns the group, or null outside run_elastic().
 ElasticMember* elastic_member_of(const ProcessGroup& group);

@@ -18,6 +18,7 @@
 
 #include "rankwise/config.hpp"
 #include "rankwise/detail/config/launcher.hpp"
+#include "rankwise/detail/group/attachments.hpp"
 #include "rankwise/detail/group/process_identity.hpp"
 #include "rankwise/detail/group/rank_lock.hpp"
 #include "rankwise/detail/group/window_registry.hpp"
@@ -78,8 +79,8 @@ struct HelperState {
   Random random = initial_random;
   /// The number of SameSeed objects that are alive.
   int seed_scopes = 0;
-  /// What the layers above core keep for as long as the world lives, by a key of their own.
-  std::map<std::string, std::shared_ptr<void>> attachments;
+  /// What the layers above core keep for as long as the world lives.
+  Attachments attachments;
   /// The training library's observers of this rank's calls. See call_observer.hpp.
   std::vector<std::weak_ptr<CallObserver>> call_observers;
   /// The rank's end calls each of these once, before it waits for the other ranks. Each finishes
@@ -88,6 +89,8 @@ struct HelperState {
   std::vector<std::function<std::vector<std::exception_ptr>()>> finishers;
   /// It is null outside run_elastic(), and once the rank's function has returned.
   ElasticMember* elastic_member = nullptr;
+  /// The message of the Preempted that save_if_preempted() has thrown, if it has.
+  std::string preemption;
 };
 
 /// One rank of a world. It owns the backend, and enforces the rules that are the same on all

@@ -31,9 +31,11 @@ inline std::uint64_t slot_channel(const Group& group, int slot) {
 /// receiver are world ranks.
 using Series = std::tuple<std::uint64_t, int, int>;
 
+inline Series collectives_of(std::uint64_t group_id) { return {group_id, -1, -1}; }
+
 inline Series series_of(CallKind kind, std::uint64_t channel, int rank, int peer) {
   if (is_outgoing(kind)) return {channel, rank, peer};
-  return is_transfer(kind) ? Series(channel, peer, rank) : Series(channel, -1, -1);
+  return is_transfer(kind) ? Series(channel, peer, rank) : collectives_of(channel);
 }
 
 inline Series series_of(const Operation& call) {

@@ -24,8 +24,8 @@ class MemoryInFlight {
   MemoryInFlight& operator=(const MemoryInFlight&) = delete;
   ~MemoryInFlight();
 
-  /// Returns the record that local_access.hpp and fold() use on the calling thread. If it is empty,
-  /// they use all records of the process.
+  /// Returns the record that local_access.hpp uses on the calling thread. If it is empty,
+  /// it uses all records of the process.
   static std::weak_ptr<const MemoryInFlight>& of_this_thread();
 
   /// The request must not conflict with those in the record, and must live until it is removed.

@@ -1,14 +1,14 @@
-// Implements MemoryInFlight, and the checks of local_access.hpp that read it. They leave out the
-// tensors of a virtual GPU, which finds their races itself.
+// Implements MemoryInFlight, and the check behind local_access.hpp. Both leave out the tensors of a
+// virtual GPU, which finds their races itself.
+
+#include "group/memory_in_flight.hpp"
 
 #include <set>
 
 #include "rankwise/detail/diagnosis/call_errors.hpp"
 #include "rankwise/detail/driver.hpp"
-#include "rankwise/detail/group/local_access.hpp"
-#include "rankwise/detail/group/memory_in_flight.hpp"
+#include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/never_destroyed.hpp"
-#include "rankwise/detail/tensor_support.hpp"
 
 namespace rankwise::detail {
 namespace {
@@ -81,14 +81,6 @@ void MemoryInFlight::check_local(const Access& access, std::string_view what,
   const std::scoped_lock lock(mutex_);
   if (const Operation* call = index_.conflict(access))
     throw local_access_error(*call, access.tensor, access.writes, what, site);
-}
-
-void check_local_read(const Tensor& tensor, std::string_view what, const CallSite& site) {
-  if (const AccessCheck check = access_check) check(tensor, /*written=*/false, what, site);
-}
-
-void check_local_write(const Tensor& tensor, std::string_view what, const CallSite& site) {
-  if (const AccessCheck check = access_check) check(tensor, /*written=*/true, what, site);
 }
 
 }  // namespace rankwise::detail

@@ -1,10 +1,10 @@
-// Scope guards, which any code in train/ may use for clean-up that must also run when an exception
-// is thrown.
+// Scope guards, which any layer may use for clean-up that must also run when an exception is
+// thrown.
 #pragma once
 
 #include <utility>
 
-namespace rankwise::train {
+namespace rankwise::detail {
 
 /// Calls a function when its scope ends, whether normally or by an exception. The function must
 /// not throw.
@@ -35,4 +35,4 @@ class ScopedValue {
   T old_;
 };
 
-}  // namespace rankwise::train
+}  // namespace rankwise::detail
