@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "rankwise/detail/cuda.hpp"
+#include "rankwise/detail/helpers/preempted.hpp"
 #include "rankwise/preemption.hpp"
 
 namespace rankwise::detail {
@@ -18,7 +19,13 @@ RankResult run_rank_main(Rank& rank, const RankMain& rank_main,
   ProcessGroup world = rank.make_world();
   const this_rank::Scope identity(world);
   RankResult result;
-  const auto fail = [&](std::string_view reason) {
+  const std::string& preemption = rank.helper_state().preemption;
+  const auto fail = [&](const char* reason) {
+    if (!preemption.empty()) {
+      std::fprintf(stderr, "rankwise: rank %d went on after its preemption, and then failed: %s\n",
+                   world.rank(), reason);
+      return;
+    }
     result.thrown = std::current_exception();
     on_error();
     rank.fail(reason);
@@ -37,6 +44,8 @@ RankResult run_rank_main(Rank& rank, const RankMain& rank_main,
   } catch (...) {
     fail("it threw something that is not a std::exception");
   }
+  // A function that has caught its Preempted must not make an unfinished job look finished.
+  if (!preemption.empty() && !result.preempted) result.preempted = make_preempted(preemption);
   result.cause = rank.close();
   if (result.cause) on_error();
   result.is_own = result.thrown && (rank.caused_failure() || rank.forked());

@@ -16,7 +16,8 @@ struct RankResult {
   std::exception_ptr thrown;  ///< What the rank's function threw.
   /// Whether `thrown` has ended the world, or was thrown in a forked child of the rank.
   bool is_own = false;
-  /// The Preempted with which the function has left after it closed the rank. That is no failure.
+  /// It is set if save_if_preempted() has closed the rank, even if the function has caught the
+  /// Preempted. That is no failure.
   std::exception_ptr preempted;
 
   const std::exception_ptr& error() const { return is_own ? thrown : cause; }

@@ -19,7 +19,8 @@ namespace rankwise {
 constexpr int kPreemptedStatus = 75;
 
 /// Says that a preempted job has saved its state, and that its world has ended well. run() and
-/// run_elastic() pass it on. If nothing catches it, the process exits with kPreemptedStatus.
+/// run_elastic() throw it too, even if the rank's function has caught it. If nothing catches it
+/// there, the process exits with kPreemptedStatus.
 ///
 /// It is no std::exception, so that a program's handlers of errors do not take it for one.
 class Preempted {

@@ -129,6 +129,27 @@ TEST_CASE("a preempted elastic job saves and ends, whenever another member is lo
   }
 }
 
+TEST_CASE("a preempted job does not look finished if its function catches everything") {
+  Config config = world_of("sim", 2);
+  config.sim.faults = {{.kind = Fault::Kind::Preempt, .rank = 1}};
+  for (const bool goes_on : {false, true}) {
+    CAPTURE(goes_on);
+    std::atomic<int> catches = 0;
+    const auto program = [&](ProcessGroup& world) {
+      try {
+        save_if_preempted(world, [] {});
+      } catch (...) {
+        ++catches;
+      }
+      if (goes_on) world.barrier();  // It throws, because the world has ended.
+    };
+    const auto elastic_program = [&](ProcessGroup& world, const Generation&) { program(world); };
+    CHECK_THROWS_AS(simulate(config, program), Preempted);
+    CHECK_THROWS_AS(run_elastic(config, elastic_program), Preempted);
+    CHECK(catches == 4);
+  }
+}
+
 TEST_CASE("save_if_preempted does not wait for the GPU") {
   simulate(world_of("sim-virtual", 2), [](ProcessGroup& world) {
     Stream::current(world.device()).launch({.time = std::chrono::seconds(1)}, {});
