@@ -87,16 +87,15 @@ enum class CallKind {
   AllToAll,
   Barrier,
   Split,
-  // The next five belong to SymmetricMemory, and are no part of the interface. An outside backend
-  // receives them as splits, sends and receives.
+  // This and the next four belong to SymmetricMemory. An outside backend never gets them, because
+  // it receives them as splits, sends and receives.
   Allocate,
   Put,
   Get,
   Signal,
   WaitSignal,
-  // A gather and a scatter with row counts, which only the root has.
-  UnevenGather,
-  UnevenScatter
+  UnevenGather,  ///< A gather with row counts, which only the root has.
+  UnevenScatter  ///< A scatter with row counts, which only the root has.
 };
 
 namespace detail {
