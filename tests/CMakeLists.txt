@@ -152,13 +152,11 @@ rankwise_test_program(unit_tests
   unit/core/config/cluster_test.cpp unit/core/config/config_files_test.cpp
     unit/core/config/config_test.cpp unit/core/config/launcher_test.cpp
     unit/core/config/schema_test.cpp
-  unit/core/diagnosis/call_errors_test.cpp unit/core/diagnosis/flight_recorder_test.cpp
-    unit/core/diagnosis/hang_analysis_test.cpp
+  unit/core/diagnosis/diagnosis_test.cpp unit/core/diagnosis/flight_recorder_test.cpp
   unit/core/helpers/growth_test.cpp unit/core/helpers/in_flight_test.cpp
     unit/core/helpers/virtual_gpu_helpers_test.cpp
   unit/core/membership/membership_test.cpp
-  unit/core/symmetric/cuda_symmetric_test.cpp unit/core/symmetric/symmetric_test.cpp
-    unit/core/symmetric/virtual_symmetric_test.cpp
+  unit/core/symmetric/symmetric_test.cpp unit/core/symmetric/virtual_symmetric_test.cpp
   unit/core/trace/gpu_trace_test.cpp
   unit/core/trace/trace_file_test.cpp unit/core/trace/trace_test.cpp
   unit/double/nccl_double_test.cpp

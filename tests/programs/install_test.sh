@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Users' projects outside the tree: the README's against an installation, and the tutorial's, the
-# virtual GPU's and a backend against the archive that cpack makes.
+# Users' projects outside the tree: the README's against an installation, and the virtual GPU's
+# and a backend against the archive that cpack makes. scripts/test-docs runs the manual's examples.
 source_tree=$1 build_tree=$2
 export CXX=$3
 # shellcheck source=tests/programs/checks.sh
@@ -50,32 +50,9 @@ exits 0 tsan/app
 cd "$scratch"
 exits 0 cpack --config "$build_tree/CPackConfig.cmake" -B archive
 rm -r readme
-mkdir -p tutorial/.local
-tar -xf archive/rankwise-*.tar.gz --strip-components 1 -C tutorial/.local
-start tutorial
-
-page=$source_tree/docs/tutorial.md
-unpack "$page"
-follows 1 "$page" 'build/fit_test'
-shows "$page" 'deadlock:'
-block "$page" '+++ fit.hpp' | git apply -p0
-follows 0 "$page" 'build/fit_test'
-follows 0 "$page" 'world.json -- build/fit'
-says 'w = 2.99999999'
-simulated=$output
-follows 0 "$page" 'rankwise report'
-shows "$page" 'ranks on sim'
-follows 0 "$page" 'sed -i'
-[[ $output == "$simulated" ]] || fail "the simulator gave $simulated"
-
-page=$source_tree/docs/elastic.md
-unpack "$page"
-printf 'add_executable(add add.cpp)\ntarget_link_libraries(add PRIVATE rankwise::rankwise)\n' >>CMakeLists.txt
-exits 0 cmake --build build
-follows 0 "$page" 'faults.json build/add'
-shows "$page" 'total 499500'
-follows 0 "$page" 'rankwise run --elastic'
-says 'total 499500'
+mkdir -p unpacked/.local
+tar -xf archive/rankwise-*.tar.gz --strip-components 1 -C unpacked/.local
+start unpacked
 
 page=$source_tree/docs/virtual-gpu.md
 cp -r "$source_tree/examples/double_buffer" gpu

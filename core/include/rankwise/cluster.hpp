@@ -64,11 +64,9 @@ struct Cluster {
 
   /// A free-form description for people to read.
   std::string about;
-  /// The collective algorithms whose cost is charged.
   Algorithms algorithms = Algorithms::Ideal;
   /// The number of nodes. If it is empty, there are as many as the world needs.
   std::optional<int> nodes;
-  /// The number of ranks in a node.
   int ranks_per_node = 1;
   /// The link from a rank to the other ranks of its node.
   Link link;
@@ -83,7 +81,6 @@ struct Cluster {
   /// The constants of the software's cost model, by name, which `rankwise calibrate` fits. A
   /// constant that is left out has its default.
   std::map<std::string, double, std::less<>> tuning;
-  /// The GPU that each rank has.
   Gpu gpu;
 
   /// Returns the names of the built-in clusters, such as "h100".

@@ -124,11 +124,10 @@ struct Config {
     /// without a copy. On NVSwitch, each launch then blocks the host until the node's ranks launch.
     bool register_buckets = false;
 
+    // The next two are no part of the interface, and have no JSON keys.
     /// Whether a process starts without a GPU, and is given one later. The PyTorch backend sets it.
-    /// It is no part of the interface, and has no JSON key.
     bool binds_late = false;
-    /// Whether ranks that are threads launch as processes do. Rankwise's own tests set it. It is
-    /// no part of the interface, and has no JSON key.
+    /// Whether ranks that are threads launch as processes do. Rankwise's own tests set it.
     bool threads_act_as_processes = false;
   };
 

@@ -87,15 +87,16 @@ enum class CallKind {
   AllToAll,
   Barrier,
   Split,
-  // This and the next four belong to SymmetricMemory. An outside backend never gets them, because
-  // it receives them as splits, sends and receives.
+  // The next five belong to SymmetricMemory, and are no part of the interface. An outside backend
+  // receives them as splits, sends and receives.
   Allocate,
   Put,
   Get,
   Signal,
   WaitSignal,
-  UnevenGather,  ///< A gather with row counts, which only the root has.
-  UnevenScatter  ///< A scatter with row counts, which only the root has.
+  // A gather and a scatter with row counts, which only the root has.
+  UnevenGather,
+  UnevenScatter
 };
 
 namespace detail {

@@ -83,20 +83,17 @@ class ProcessGroup {
   /// supports() says which ops a dtype has, and fold() describes the order of the arithmetic.
   void allreduce(const Tensor& data, ReduceOp op = ReduceOp::Sum,
                  CallSite site = Here::current()) const;
-  /// Starts that allreduce() in the background.
   [[nodiscard]] CommHandle iallreduce(const Tensor& data, ReduceOp op = ReduceOp::Sum,
                                       CallSite site = Here::current()) const;
 
   /// Reduces `data` like allreduce(), but stores the result only on the root. The other members'
   /// `data` does not change.
   void reduce(const Tensor& data, ReduceOp op, int root, CallSite site = Here::current()) const;
-  /// Starts that reduce() in the background.
   [[nodiscard]] CommHandle ireduce(const Tensor& data, ReduceOp op, int root,
                                    CallSite site = Here::current()) const;
 
   /// Copies the root's `data` into every other member's `data`.
   void broadcast(const Tensor& data, int root, CallSite site = Here::current()) const;
-  /// Starts that broadcast() in the background.
   [[nodiscard]] CommHandle ibroadcast(const Tensor& data, int root,
                                       CallSite site = Here::current()) const;
 
@@ -106,7 +103,6 @@ class ProcessGroup {
   /// Gathers every member's `in` into `out`, which is stacked or concatenated. To work in place,
   /// pass this member's own part of `out` as `in`.
   void allgather(const Tensor& in, const Tensor& out, CallSite site = Here::current()) const;
-  /// Starts that allgather() in the background.
   [[nodiscard]] CommHandle iallgather(const Tensor& in, const Tensor& out,
                                       CallSite site = Here::current()) const;
 
@@ -114,7 +110,6 @@ class ProcessGroup {
   /// their concatenation. All members must pass the same `rows` and the same shape of a row.
   void allgather(const Tensor& in, const Tensor& out, const Rows& rows,
                  CallSite site = Here::current()) const;
-  /// Starts that allgather() in the background.
   [[nodiscard]] CommHandle iallgather(const Tensor& in, const Tensor& out, const Rows& rows,
                                       CallSite site = Here::current()) const;
 
@@ -127,7 +122,6 @@ class ProcessGroup {
   /// `out`. To work in place, pass this member's own part of `in` as `out`.
   void reduce_scatter(const Tensor& in, const Tensor& out, ReduceOp op = ReduceOp::Sum,
                       CallSite site = Here::current()) const;
-  /// Starts that reduce_scatter() in the background.
   [[nodiscard]] CommHandle ireduce_scatter(const Tensor& in, const Tensor& out,
                                            ReduceOp op = ReduceOp::Sum,
                                            CallSite site = Here::current()) const;
@@ -136,7 +130,6 @@ class ProcessGroup {
   /// members must pass the same `rows`.
   void reduce_scatter(const Tensor& in, const Tensor& out, const Rows& rows,
                       ReduceOp op = ReduceOp::Sum, CallSite site = Here::current()) const;
-  /// Starts that reduce_scatter() in the background.
   [[nodiscard]] CommHandle ireduce_scatter(const Tensor& in, const Tensor& out, const Rows& rows,
                                            ReduceOp op = ReduceOp::Sum,
                                            CallSite site = Here::current()) const;
@@ -148,7 +141,6 @@ class ProcessGroup {
   /// Gathers every member's `in` into the root's `out`, which is stacked or concatenated. The other
   /// members' `out` is ignored.
   void gather(const Tensor& in, const Tensor& out, int root, CallSite site = Here::current()) const;
-  /// Starts that gather() in the background.
   [[nodiscard]] CommHandle igather(const Tensor& in, const Tensor& out, int root,
                                    CallSite site = Here::current()) const;
 
@@ -157,7 +149,6 @@ class ProcessGroup {
   /// root needs to know all counts. A member whose `in` has another count causes a MismatchError.
   void gather(const Tensor& in, const Tensor& out, const Rows& rows, int root,
               CallSite site = Here::current()) const;
-  /// Starts that gather() in the background.
   [[nodiscard]] CommHandle igather(const Tensor& in, const Tensor& out, const Rows& rows, int root,
                                    CallSite site = Here::current()) const;
 
@@ -165,7 +156,6 @@ class ProcessGroup {
   /// other members' `in` is ignored. The tensor name that members must agree on is that of `out`.
   void scatter(const Tensor& in, const Tensor& out, int root,
                CallSite site = Here::current()) const;
-  /// Starts that scatter() in the background.
   [[nodiscard]] CommHandle iscatter(const Tensor& in, const Tensor& out, int root,
                                     CallSite site = Here::current()) const;
 
@@ -174,14 +164,12 @@ class ProcessGroup {
   /// MismatchError.
   void scatter(const Tensor& in, const Tensor& out, const Rows& rows, int root,
                CallSite site = Here::current()) const;
-  /// Starts that scatter() in the background.
   [[nodiscard]] CommHandle iscatter(const Tensor& in, const Tensor& out, const Rows& rows, int root,
                                     CallSite site = Here::current()) const;
 
   /// Sends part r of `in` to member r, and receives part r of `out` from member r. Both have the
   /// same shape, in which the number of rows is a multiple of size(). They may be the same tensor.
   void alltoall(const Tensor& in, const Tensor& out, CallSite site = Here::current()) const;
-  /// Starts that alltoall() in the background.
   [[nodiscard]] CommHandle ialltoall(const Tensor& in, const Tensor& out,
                                      CallSite site = Here::current()) const;
 
@@ -189,25 +177,21 @@ class ProcessGroup {
   /// receives `recv_rows[r]` rows from it. Each pair of members must agree on its counts.
   void alltoall(const Tensor& in, const Tensor& out, const Rows& send_rows, const Rows& recv_rows,
                 CallSite site = Here::current()) const;
-  /// Starts that alltoall() in the background.
   [[nodiscard]] CommHandle ialltoall(const Tensor& in, const Tensor& out, const Rows& send_rows,
                                      const Rows& recv_rows, CallSite site = Here::current()) const;
 
   /// Blocks until every member has called it. It does not wait for work that is queued on a GPU.
   void barrier(CallSite site = Here::current()) const;
-  /// Starts that barrier() in the background.
   [[nodiscard]] CommHandle ibarrier(CallSite site = Here::current()) const;
 
-  /// Sends `data` to the member `to`, which cannot be the caller. There are no tags: the n-th send
-  /// from one member to another matches the n-th receive, and the two must agree on dtype and
-  /// shape, and on the tensor's name if both have one. A send may block until its receive is
-  /// posted, so two members that send to each other need isend() and irecv(), or a Batch.
+  /// Sends `data` to the member `to`, or receives it from the member `from`. The peer cannot be the
+  /// caller. There are no tags: the n-th send from one member to another matches the n-th receive,
+  /// and the two must agree on dtype and shape, and on the tensor's name if both have one. A send
+  /// may block until its receive is posted, so two members that send to each other need isend() and
+  /// irecv(), or a Batch.
   void send(const Tensor& data, int to, CallSite site = Here::current()) const;
-  /// Receives `data` from the member `from`, under the rules of send().
   void recv(const Tensor& data, int from, CallSite site = Here::current()) const;
-  /// Starts a send() in the background.
   [[nodiscard]] CommHandle isend(const Tensor& data, int to, CallSite site = Here::current()) const;
-  /// Starts a recv() in the background.
   [[nodiscard]] CommHandle irecv(const Tensor& data, int from,
                                  CallSite site = Here::current()) const;
 

@@ -68,9 +68,8 @@ struct Kernel {
   // a program leaves out.
   /// The name that errors and traces show.
   std::string name = {};
-  /// The tensors that the kernel only reads.
   std::vector<Tensor> reads = {};
-  /// The tensors that the kernel writes. It may read them too.
+  /// The kernel may read these too.
   std::vector<Tensor> writes = {};
   /// The number of floating-point operations. With the tensors' bytes, and the dtype of the first
   /// tensor, this gives the kernel's time.
