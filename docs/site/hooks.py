@@ -16,7 +16,12 @@ from mkdocs.structure.files import File, Files
 ROOT = Path(__file__).resolve().parents[2]
 HEADERS = "C++ headers"  # The name of their section in mkdocs.yml.
 CODE_OR_LINK = re.compile(r"```.*?```|`[^`]*`|\]\(([^)#:\s]+)(?=[#)])", re.DOTALL)
+TABLE_ROW = re.compile(r"^\|.*", re.MULTILINE)
 log = logging.getLogger("mkdocs.hooks")
+
+
+def unescape_bars(code: re.Match[str]) -> str:
+    return code[0].replace("\\|", "|")
 
 
 class Repository:
@@ -40,6 +45,8 @@ class Repository:
                 return match[0]
             return f"]({posixpath.relpath(target, folder)}"
 
+        # GitHub wants a backslash before a bar in a table's code, and MkDocs would show it.
+        markdown = TABLE_ROW.sub(lambda row: CODE_OR_LINK.sub(unescape_bars, row[0]), markdown)
         file = self.files[path] = File.generated(self.config, path, content="")
         file.content_string = CODE_OR_LINK.sub(relink, markdown)
 
