@@ -6,7 +6,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <openssl/rand.h>
+#include <unistd.h>
 
 // Asio 1.74 uses std::exchange without including it.
 #include <utility>
@@ -56,8 +56,8 @@ Variables rank_variables(int rank, int size, int port) {
 
 std::string random_token() {
   std::array<unsigned char, 32> bytes{};
-  if (RAND_bytes(bytes.data(), bytes.size()) != 1)
-    throw BackendError("OpenSSL has no random bytes");
+  if (getentropy(bytes.data(), bytes.size()) != 0)
+    throw BackendError("the system has no random bytes");
   return fmt::format("{:02x}", fmt::join(bytes, ""));
 }
 

@@ -3,6 +3,7 @@
 
 #include "rankwise/this_rank.hpp"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <mutex>
@@ -89,7 +90,9 @@ Identity ProcessIdentity::current() {
 
 void ProcessIdentity::mark_world_starter() { starts_worlds = true; }
 
-bool ProcessIdentity::may_work_for_a_rank() { return !starts_worlds && gettid() != getpid(); }
+bool ProcessIdentity::may_work_for_a_rank() {
+  return !starts_worlds && syscall(SYS_gettid) != getpid();  // glibc 2.28 has no gettid().
+}
 
 int this_rank::rank() { return current_identity().rank; }
 int this_rank::size() { return current_identity().size; }
