@@ -23,8 +23,9 @@ rankwise_executable(rankwise_cli
   main.cpp
   bench/bench.cpp
   export/export.cpp
-  run/job.cpp run/output_relay.cpp run/spawn.cpp run/supervisor.cpp)
-target_link_libraries(rankwise_cli PRIVATE rankwise_tools Boost::headers CLI11::CLI11 OpenSSL::Crypto)
+  run/job.cpp run/output_relay.cpp run/spawn.cpp run/supervisor.cpp
+  simulate/simulate.cpp)
+target_link_libraries(rankwise_cli PRIVATE rankwise_tools Boost::headers CLI11::CLI11)
 target_compile_definitions(rankwise_cli PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 target_compile_options(rankwise_cli PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
 # Once installed, it still finds the libraries of a module or a conda environment.

@@ -18,6 +18,7 @@
 #include "rankwise/detail/util/units.hpp"
 #include "report/report.hpp"
 #include "run/job.hpp"
+#include "simulate/simulate.hpp"
 #include "util/files.hpp"
 
 namespace {
@@ -199,6 +200,9 @@ int dispatch(int argc, char** argv) {
   add_torchrun_options(*run);
   run->add_option("PROGRAM", job.command, "The program and its arguments, after all options");
 
+  // This is only for the help. Python parses the options of `simulate`.
+  app.add_subcommand("simulate", "Run a PyTorch script as all ranks of a simulated cluster");
+
   std::string file;
   CLI::App* check = app.add_subcommand("check", "Print a config with its defaults, or its error");
   check->add_option("FILE", file, "The world's JSON file")->required();
@@ -235,6 +239,7 @@ int dispatch(int argc, char** argv) {
   join->add_flag("--weights-only", exporting.weights_only, "Leave out all but the parameters");
 
   std::vector<std::string> arguments(argv + 1, argv + argc);
+  if (!arguments.empty() && arguments.front() == "simulate") rankwise::cli::exec_simulate(argv + 1);
   std::vector<std::string> program;
   if (!arguments.empty() && arguments.front() == "run") program = take_program(*run, arguments);
   // CLI11 allows only one letter after a single dash, and takes its arguments in reverse.

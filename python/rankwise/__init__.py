@@ -1,4 +1,7 @@
-"""Rankwise's errors. Its PyTorch backend and simulator are in `rankwise.torch`."""
+"""Rankwise's errors. Its PyTorch backend and simulator are in `rankwise.torch`.
+
+PYTEST_DONT_REWRITE: without this word, pytest warns if a plug-in's package is imported before it.
+"""
 
 from collections.abc import Iterable
 
@@ -13,6 +16,7 @@ __all__ = [
     "RaceError",
     "TimeoutError",
     "TrainingError",
+    "TrainingWarning",
     "UsageError",
 ]
 
@@ -63,3 +67,7 @@ class BackendError(Error):
 
 class TrainingError(Error):
     """A check of training has found a mistake, and `strict` has made that an error."""
+
+
+class TrainingWarning(UserWarning):
+    """A check of training has found a mistake in a test that has the pytest mark `ranks`."""

@@ -1,4 +1,4 @@
-"""`python -m rankwise simulate`: runs a script that was written for torchrun."""
+"""`rankwise simulate`, or `python -m rankwise simulate`: runs a script written for torchrun."""
 
 import argparse
 import importlib.util
@@ -11,6 +11,7 @@ import signal
 import sys
 import traceback
 import types
+from typing import NoReturn
 
 from . import Error, UsageError
 
@@ -22,8 +23,8 @@ def _ranks(text: str) -> list[int]:
         raise argparse.ArgumentTypeError(f"it takes ranks such as 0,1023, not {text!r}") from None
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m rankwise")
+def _parse(program: str, arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=program)
     simulate = parser.add_subparsers(required=True, dest="command").add_parser(
         "simulate", help="run a script as all ranks of a simulated cluster", allow_abbrev=False
     )
@@ -100,6 +101,8 @@ def _simulate(options: argparse.Namespace) -> None:
     path = os.path.abspath(script)
     if not options.m:
         sys.path[0 : 0 if sys.flags.safe_path else 1] = [os.path.dirname(os.path.realpath(path))]
+    elif not sys.flags.safe_path:  # Under `rankwise simulate`, it is the folder of that command.
+        sys.path[0] = os.getcwd()
     sys.argv = options.line
 
     def main() -> None:
@@ -159,8 +162,7 @@ def _report(error: Exception) -> None:
         traceback.print_exception(error)
 
 
-def _main() -> int:
-    options = _parse(sys.argv[1:])
+def _status_of(options: argparse.Namespace) -> int:
     try:
         _simulate(options)
     except Exception as error:
@@ -175,8 +177,17 @@ def _main() -> int:
     return 0
 
 
-if __name__ == "__main__":
-    status = _main()
+def _main(program: str, arguments: list[str]) -> NoReturn:
+    status = _status_of(_parse(program, arguments))
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)  # No script has run here, and Python's exit would spend a second on PyTorch.
+
+
+def simulate() -> NoReturn:
+    """The script rankwise-simulate, which the `rankwise` command executes."""
+    _main("rankwise", ["simulate", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    _main("python -m rankwise", sys.argv[1:])

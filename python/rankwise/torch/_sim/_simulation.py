@@ -40,6 +40,10 @@ _NOTICEABLE_S = 5  # A further run of this length is announced.
 _MOST_LINES = 5_000_000  # Of all ranks, in the search for a branch.
 
 
+def _print_warning(text: str) -> None:
+    print(f"rankwise: warning: {text}", file=sys.stderr)
+
+
 class Simulation:
     def __init__(
         self,
@@ -56,6 +60,7 @@ class Simulation:
         play: Iterable[int] = (),
         times_steps: bool = False,
         forward_signals: bool = False,
+        on_warning: Callable[[str], None] = _print_warning,
     ) -> None:
         """With `spawns`, the function runs once, and the processes that it starts are the ranks."""
         self.seconds = 0.0  # When the last rank finished, on the virtual clock.
@@ -93,6 +98,7 @@ class Simulation:
         self._label = label
         self._compared_size = None if self._config.ignores("compare", "") else compare
         self._forward_signals = forward_signals
+        self._on_warning = on_warning
 
     def run(self, main: Callable[[], T]) -> list[T]:
         if _member.current is not None:
@@ -139,7 +145,7 @@ class Simulation:
             bool(findings) and self._config.strict and not isinstance(failure, KeyboardInterrupt)
         )
         for finding in findings[int(raises) :]:
-            print(f"rankwise: warning: {finding}", file=sys.stderr)
+            self._on_warning(str(finding))
         if raises:
             error = TrainingError(str(findings[0]), findings[0].ranks)
             if failure is not None:

@@ -1,0 +1,224 @@
+"""Runs one test on simulated ranks, and tells pytest what they have seen.
+
+Only the pytest plug-in uses it, and only for a test that has the mark `ranks`.
+"""
+
+import contextlib
+import inspect
+import io
+import logging
+import os
+import pickle
+import re
+import tempfile
+import traceback
+import unittest
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pytest
+import torch
+
+from . import DeadlockError, Error, MismatchError, PeerError, TrainingWarning, _core
+from ._pytest_plugin import LONGREPR, PerRank
+from .torch._sim._simulation import Simulation, as_rank_main
+
+# These end a test without failing it.
+_SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
+
+
+@dataclass
+class _Report:
+    """What one rank has to tell pytest."""
+
+    rank: int
+    longrepr: Any = None  # pytest's description of the rank's exception, with the frames' source.
+    failure: str = ""  # One line, if the rank has failed by itself and not for another's sake.
+    log: str = ""
+    warned: list[tuple[str, type[Warning], str, int]] = field(default_factory=list)
+
+
+def run_on_ranks(
+    item: pytest.Function,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    size: int,
+    raises: Any = None,
+    config: Any = None,
+    **options: Any,
+) -> None:
+    __tracebackhide__ = True
+    findings: list[str] = []
+    simulation = Simulation(size, config, **options, label=True, on_warning=findings.append)
+
+    def test(rank: int) -> None:
+        device = torch.device("cpu")
+        if simulation.device != "cpu":
+            torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+        own = {PerRank.RANK: rank, PerRank.DEVICE: device}
+        given = {name: own[v] if type(v) is PerRank else v for name, v in kwargs.items()}
+        _run_in_rank(item, lambda: item.obj(*args, **given), _Report(rank), descriptor)
+
+    error: BaseException | None = None
+    with tempfile.NamedTemporaryFile(prefix="rankwise-") as file:
+        # The simulator takes a write-only file for a log, and keeps its further runs out of it.
+        descriptor = os.open(file.name, os.O_WRONLY | os.O_APPEND)
+        try:
+            simulation.run(as_rank_main(test))
+        except (Exception, SystemExit, pytest.fail.Exception, *_SKIPS) as raised:
+            error = raised
+        finally:
+            os.close(descriptor)
+        reports = sorted(_read_reports(file.read()), key=lambda report: report.rank)
+
+    error = _described(item, error, reports, size)
+    _show_logs_and_warnings(item, reports)
+    for finding in findings:
+        _warn(item, finding, has_failed=error is not None)
+    with pytest.raises(raises) if raises else contextlib.nullcontext():
+        if error is not None:
+            raise error
+
+
+def _run_in_rank(
+    item: pytest.Function, test: Callable[[], object], report: _Report, descriptor: int
+) -> None:
+    __tracebackhide__ = True
+    if isinstance(item.instance, unittest.TestCase):
+        vars(item.instance)["_outcome"] = None  # A subTest then raises its failure.
+
+    def call() -> None:
+        with _own_capture(item), _recording_log(report), _recording_warnings(item, report):
+            result = test()
+        if inspect.iscoroutine(result):
+            result.close()
+            pytest.fail("a test with the mark `ranks` cannot be async", pytrace=False)
+        if result is not None:
+            pytest.fail(f"the test returns {result!r}, which nothing checks", pytrace=False)
+
+    outcome = pytest.CallInfo.from_call(call, "call", reraise=KeyboardInterrupt)
+    error = outcome.excinfo.value if outcome.excinfo else None
+    if error is not None and not isinstance(error, PeerError):
+        report.longrepr = pytest.TestReport.from_item_and_call(item, outcome).longrepr
+        # PyTorch passes some errors on as the text of its own.
+        follows = "PeerError: " in "".join(traceback.format_exception(error))
+        if not (follows or isinstance(error, _SKIPS)):
+            report.failure = traceback.format_exception_only(error)[0].partition("\n")[0]
+    os.write(descriptor, pickle.dumps(report))
+    if error is not None:
+        raise error
+
+
+@contextlib.contextmanager
+def _own_capture(item: pytest.Function) -> Iterator[None]:
+    """Starts capsys and its relatives anew, since the rank has standard streams of its own."""
+    with contextlib.ExitStack() as stack:
+        for fixture in item.funcargs.values():
+            if issubclass(type(fixture), pytest.CaptureFixture):
+                capture: Any = fixture
+                capture._capture = None
+                capture._start()
+                stack.callback(capture.close)
+        yield
+
+
+@contextlib.contextmanager
+def _recording_log(report: _Report) -> Iterator[None]:
+    handler = logging.StreamHandler(text := io.StringIO())
+    handler.setFormatter(logging.Formatter("%(levelname)-8s %(name)s:%(lineno)d %(message)s"))
+    logging.root.addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.root.removeHandler(handler)
+        report.log = text.getvalue()
+
+
+@contextlib.contextmanager
+def _recording_warnings(item: pytest.Function, report: _Report) -> Iterator[None]:
+    if "recwarn" in item.fixturenames:  # It records them itself.
+        yield
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            yield
+        finally:
+            for each in caught:  # pytest's process may not know the warning's own class.
+                kind = next(c for c in each.category.__mro__ if c.__module__ == "builtins")
+                name = "" if kind is each.category else f"{each.category.__name__}: "
+                report.warned.append((f"{name}{each.message}", kind, each.filename, each.lineno))
+
+
+def _read_reports(data: bytes) -> Iterator[_Report]:
+    stream = io.BytesIO(data)
+    while stream.tell() < len(data):
+        yield pickle.load(stream)
+
+
+def _described(
+    item: pytest.Function, error: BaseException | None, reports: list[_Report], size: int
+) -> BaseException | None:
+    """Returns the exception with which the test ends, and attaches what pytest should show."""
+    failed = [report for report in reports if report.failure]
+    rank = _rank_of(error)
+    if failed and (error is None or isinstance(error, _SKIPS)):  # A skip must hide no failure.
+        error, rank = pytest.fail.Exception(failed[0].failure), failed[0].rank
+    if error is None:
+        return None
+    longrepr = next((report.longrepr for report in reports if report.rank == rank), None)
+    # These two get a part of their message only after the ranks have ended.
+    if longrepr is None or isinstance(error, DeadlockError | MismatchError):
+        if rank is None or isinstance(error, Error):  # Or else pytest shows the rank's traceback.
+            vars(error)[LONGREPR] = _message_only(item, error)
+        return error
+    if hasattr(longrepr, "addsection"):
+        others: dict[str, list[int]] = {}
+        for report in failed:
+            if report.rank != rank:
+                others.setdefault(report.failure, []).append(report.rank)
+        lines = [f"{_core.name_ranks(ranks)} failed too: {why}" for why, ranks in others.items()]
+        longrepr.addsection(f"raised on rank {rank} of {size}", "\n".join(lines))
+        if longrepr.reprcrash is not None:
+            longrepr.reprcrash.message = f"rank {rank}: {longrepr.reprcrash.message}"
+    vars(error)[LONGREPR] = longrepr
+    return error
+
+
+def _rank_of(error: BaseException | None) -> int | None:
+    """The simulator adds this note to an exception that is one rank's own."""
+    notes = getattr(error, "__notes__", None) or [""]
+    found = re.fullmatch(r"It was raised on rank (\d+)\.", notes[-1])
+    return int(found[1]) if found else None
+
+
+def _message_only(item: pytest.Function, error: BaseException) -> Any:
+    """The message of a world's error names the lines, and its traceback is the simulator's."""
+    longrepr = pytest.ExceptionInfo.from_exception(error).getrepr(style="no", chain=False)
+    if longrepr.reprcrash is not None:
+        longrepr.reprcrash.path, longrepr.reprcrash.lineno = _place_of(item)
+    return longrepr
+
+
+def _place_of(item: pytest.Function) -> tuple[str, int]:
+    path, line, _ = item.reportinfo()
+    return os.fspath(path), (line or 0) + 1
+
+
+def _show_logs_and_warnings(item: pytest.Function, reports: list[_Report]) -> None:
+    for report in reports:
+        item.add_report_section("call", f"log of rank {report.rank} in", report.log.rstrip())
+    for warning in dict.fromkeys(each for report in reports for each in report.warned):
+        warnings.showwarning(*warning)  # The rank has applied the filters.
+
+
+def _warn(item: pytest.Function, finding: str, has_failed: bool) -> None:
+    """A filter may make the warning an error, which must not take the place of a failure."""
+    __tracebackhide__ = True
+    warn = warnings.showwarning if has_failed else warnings.warn_explicit
+    try:
+        warn(finding, TrainingWarning, *_place_of(item))
+    except TrainingWarning as error:
+        vars(error)[LONGREPR] = _message_only(item, error)
+        raise
