@@ -1,5 +1,5 @@
 # A build of rankwise._core that has the GPU double and its controls. It is never installed.
-nanobind_add_module(python_on_double NB_SUPPRESS_WARNINGS
+nanobind_add_module(python_on_double NB_SUPPRESS_WARNINGS NB_DOMAIN rankwise
   $<TARGET_OBJECTS:rankwise_python> controls.cpp)
 rankwise_compile_options(python_on_double)
 target_compile_options(python_on_double PRIVATE -O0)
