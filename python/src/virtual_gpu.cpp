@@ -66,7 +66,7 @@ void run_command(Rank& rank, std::uintptr_t base, const GpuCommand& command) {
   }
 }
 
-// rankwise/torch/_virtual/_memory.py gives a block such a name.
+// rankwise/torch/_virtual/_allocation/_memory.py gives a block such a name.
 constexpr std::string_view kReusedBlock = "reuses memory freed at ";
 
 std::string hint_for(const detail::StreamRaceError::Facts& race) {

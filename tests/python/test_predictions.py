@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 from rankwise.torch import now, simulate
-from rankwise.torch._virtual._allocator import MIB, Allocator
+from rankwise.torch._virtual._allocation._allocator import MIB, Allocator
 from torch import nn
 from torch.nn import functional
 

@@ -16,7 +16,7 @@ import rankwise
 import torch
 import torch.distributed as dist
 from rankwise.torch import simulate
-from rankwise.torch._virtual._autocast import OPERATORS
+from rankwise.torch._virtual._api._autocast import OPERATORS
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn import functional

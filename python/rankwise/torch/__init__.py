@@ -6,7 +6,8 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from .. import UsageError
+from rankwise import UsageError
+
 from . import _backend
 
 __all__ = ["elapse", "now", "simulate"]
@@ -67,6 +68,6 @@ def elapse(seconds: float) -> None:
 
 _backend.register()
 if globals().get("_attaches_at_end"):  # See _sim/startup/sitecustomize.py.
-    from ._sim._process import attach
+    from ._sim._rank._process import attach
 
     attach()

@@ -27,7 +27,7 @@ def _load(name):
 _load("rankwise._core")  # In place of the package's own, so it must come first.
 controls = _load("_double")
 
-from rankwise.torch import _cuda  # noqa: E402
+from rankwise.torch._backend._gpu import _cuda  # noqa: E402
 
 
 class _InStreamOrder(TorchDispatchMode):
@@ -56,7 +56,7 @@ class _Future(torch.futures.Future):
 
 
 class Gpu:
-    """It has the methods of on_device.Gpu, and replaces those of rankwise.torch._cuda."""
+    """It has the methods of on_device.Gpu, and replaces those of the module `_cuda`."""
 
     device = "cpu"
     reference = "gloo"

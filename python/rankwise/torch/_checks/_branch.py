@@ -14,7 +14,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..._core import Kind
+from rankwise._core import Kind
+
 from ._findings import line_of, name_ranks, table
 from ._records import Enter, MadeCall, Site
 

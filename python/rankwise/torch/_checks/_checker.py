@@ -4,7 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 
-from ... import _core
+from rankwise import _core
+
 from ._drift import Drift
 from ._files import Files
 from ._findings import Finding

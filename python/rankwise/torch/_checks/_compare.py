@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import _core
-from .._site import as_utf8
+from rankwise import _core
+from rankwise.torch._util._site import as_utf8
+
 from ._findings import Finding, line_of, list_names, site_rows
 from ._first_steps import FirstSteps, StepValues, whole_values
 from ._records import Sums

@@ -9,8 +9,9 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ... import _core
-from .._site import as_utf8
+from rankwise import _core
+from rankwise.torch._util._site import as_utf8
+
 from . import _causes, _replicas
 from ._causes import Cause
 from ._findings import Finding, list_names, name_ranks, site_rows

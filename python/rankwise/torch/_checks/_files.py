@@ -6,8 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from ... import _core
-from .._site import as_utf8
+from rankwise import _core
+from rankwise.torch._util._site import as_utf8
+
 from ._findings import Finding, line_of, list_names, name_ranks
 from ._order import Order
 from ._records import Action, FileAccess, Site

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ... import _core
+from rankwise import _core
+
 from ._records import Site
 
 

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
-from ..._core import Kind
+from rankwise._core import Kind
+
 from ._records import Ranks, Step
 
 _Key = TypeVar("_Key", bound=Hashable)

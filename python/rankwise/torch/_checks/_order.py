@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..._core import Kind
+from rankwise._core import Kind
 
 # For each rank, the number of its accesses that have happened before. A clock is never changed.
 Clock = dict[int, int]

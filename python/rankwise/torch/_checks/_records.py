@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..._core import Kind
+from rankwise._core import Kind
 
 Site = tuple[str, int]
 Ranks = tuple[int, ...]

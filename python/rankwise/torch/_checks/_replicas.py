@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..._core import Kind
+from rankwise._core import Kind
+
 from ._findings import line_of
 from ._layout import Layout, agreeing, partition
 from ._records import Parameter, Ranks, Update, Values

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..._core import Kind
-from .._checks._records import Ranks
-from .._sim._caller import caller_of_call
-from .._sim._protocol import Purpose
+from rankwise._core import Kind
+from rankwise.torch._checks._records import Ranks
+from rankwise.torch._sim._protocol import Purpose
+from rankwise.torch._sim._rank._caller import caller_of_call
+
 from . import (
     _batches,
     _files,
@@ -28,7 +29,7 @@ from . import (
 )
 
 if TYPE_CHECKING:
-    from .._sim._member import Member
+    from rankwise.torch._sim._rank._member import Member
 
 
 def install(member: "Member") -> None:

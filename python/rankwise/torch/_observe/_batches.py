@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._checks._records import Epoch, Share, Site, Sums
-from .._private import private, wrap
-from .._site import call_site
+from rankwise.torch._checks._records import Epoch, Share, Site, Sums
+from rankwise.torch._util._private import private, wrap
+from rankwise.torch._util._site import call_site
+
 from . import _report, _tensors
 
 _KEPT_INDICES, _KEPT_SAMPLES = 64, 100_000

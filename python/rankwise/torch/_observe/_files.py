@@ -12,11 +12,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._checks._records import Action, FileAccess, Site
-from .._private import after_import, private, replace, update_imported_names, wrap
-from .._sim import _backups
-from .._sim._protocol import Purpose
-from .._site import call_site, origin
+from rankwise.torch._checks._records import Action, FileAccess, Site
+from rankwise.torch._sim import _backups
+from rankwise.torch._sim._protocol import Purpose
+from rankwise.torch._util._private import (
+    after_import,
+    private,
+    replace,
+    update_imported_names,
+    wrap,
+)
+from rankwise.torch._util._site import call_site, origin
+
 from . import _intent, _locks, _report
 
 _SYSTEM = re.compile(r"/(proc|sys|dev(?!/shm/))/")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from types import FrameType
 
-from .._site import frames, origin
+from rankwise.torch._util._site import frames, origin
 
 _DOWNLOADERS = {"hf_hub_download", "snapshot_download"}
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")

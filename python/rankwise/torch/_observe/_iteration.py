@@ -8,11 +8,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from ..._core import Kind
-from .._checks._records import Iteration, Ranks, Site
-from .._private import private
-from .._sim._caller import Caller
-from .._site import call_site
+from rankwise._core import Kind
+from rankwise.torch._checks._records import Iteration, Ranks, Site
+from rankwise.torch._sim._rank._caller import Caller
+from rankwise.torch._util._private import private
+from rankwise.torch._util._site import call_site
+
 from . import _batches, _parameters, _tensors
 
 _SUMS = (Kind.ALLREDUCE, Kind.REDUCE, Kind.REDUCE_SCATTER)

@@ -4,10 +4,11 @@ import sys
 from types import FrameType
 from typing import Any
 
-from ..._core import Kind
-from .._checks._records import Enter, MadeCall, Ranks
-from .._private import private
-from .._site import frames, origin
+from rankwise._core import Kind
+from rankwise.torch._checks._records import Enter, MadeCall, Ranks
+from rankwise.torch._util._private import private
+from rankwise.torch._util._site import frames, origin
+
 from . import _report
 
 _SAME_SIZE = (Kind.ALLREDUCE, Kind.REDUCE, Kind.BROADCAST)

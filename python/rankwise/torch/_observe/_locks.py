@@ -4,9 +4,10 @@ import fcntl
 import os
 import re
 
-from .._checks._records import Action, FileAccess
-from .._sim._protocol import Purpose
-from .._site import call_site
+from rankwise.torch._checks._records import Action, FileAccess
+from rankwise.torch._sim._protocol import Purpose
+from rankwise.torch._util._site import call_site
+
 from . import _report
 
 _NAME = re.compile(r"(?<![a-z])lock(file|dir)?(?![a-z])", re.IGNORECASE)

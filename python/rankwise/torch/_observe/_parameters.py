@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._checks._records import Declaration, Parameter, Ranks
-from .._private import wrap
-from .._site import call_site, frames, origin
+from rankwise.torch._checks._records import Declaration, Parameter, Ranks
+from rankwise.torch._util._private import wrap
+from rankwise.torch._util._site import call_site, frames, origin
+
 from . import _tensors
 
 _WRAPPERS = re.compile(r"\b(module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._private import private, wrap
-from .._site import call_site, origin
+from rankwise.torch._util._private import private, wrap
+from rankwise.torch._util._site import call_site, origin
+
 from . import _batches, _graph, _iteration, _parameters, _random, _report, _steps, _tensors
 from ._iteration import Phase, sequence_number
 

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import torch
 
-from ... import Error
-from .._checks._findings import line_of
-from .._sim._protocol import Purpose, Settings
-from .._site import call_site
+from rankwise import Error
+from rankwise.torch._checks._findings import line_of
+from rankwise.torch._sim._protocol import Purpose, Settings
+from rankwise.torch._util._site import call_site
 
 if TYPE_CHECKING:
-    from .._sim._member import Member
+    from rankwise.torch._sim._rank._member import Member
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -22,9 +22,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .._checks._records import End, Site, Step, Update
-from .._private import wrap
-from .._site import call_site, frames
+from rankwise.torch._checks._records import End, Site, Step, Update
+from rankwise.torch._util._private import wrap
+from rankwise.torch._util._site import call_site, frames
+
 from . import _batches, _graph, _iteration, _parameters, _report, _tensors, _watched
 from ._watched import Watched
 

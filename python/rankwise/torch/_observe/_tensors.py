@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _core
-from .._checks._records import WHOLE_UP_TO, Sample, Summary, Sums, Values
-from .._private import private
+from rankwise import _core
+from rankwise.torch._checks._records import WHOLE_UP_TO, Sample, Summary, Sums, Values
+from rankwise.torch._util._private import private
 
 _Base: Any = torch._C.TensorBase  # A virtual GPU replaces some of the methods of `Tensor`.
 _PLAIN = Tensor.__torch_dispatch__

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks._records import Parameter
-from .._private import wrap
+from rankwise.torch._checks._records import Parameter
+from rankwise.torch._util._private import wrap
+
 from . import _iteration, _parameters
 
 

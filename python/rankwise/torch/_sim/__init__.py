@@ -1,6 +1,5 @@
 """The simulator for PyTorch programs. Each rank is a process, and the parent simulates the cluster.
 
-In the parent, `_simulation` forks the ranks and collects their outcomes, and `_server` makes each
-rank's calls on the library's simulator. In a rank's process, `_process` runs the program, `_member`
-holds the process's part in the simulation, and `_remote` hands its calls to the parent.
+`_simulation` is the entry point. The code in `_parent/` runs in the process that calls it, and the
+code in `_rank/` runs in the ranks' processes. Both sides use the other modules of this folder.
 """

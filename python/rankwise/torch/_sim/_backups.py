@@ -13,7 +13,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ... import BackendError
+from rankwise import BackendError
 
 _INDEX = "index"  # It has the paths in order, each with a NUL after it. New folders end in "/".
 _REQUIRED = "required"  # This file exists if a rank has saved tensors without values.

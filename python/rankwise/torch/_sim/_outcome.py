@@ -14,8 +14,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from ... import Error, UsageError
-from .._site import origin
+from rankwise import Error, UsageError
+from rankwise.torch._util._site import origin
 
 
 class RankTraceback(Exception):
@@ -69,7 +69,8 @@ def _format(error: BaseException) -> str:
 
 
 def _runs_program(names: dict[str, Any]) -> bool:
-    return names is vars(runpy) or names.get("__package__") in ("rankwise", __package__)
+    packages = ("rankwise", __package__, f"{__package__}._rank")
+    return names is vars(runpy) or names.get("__package__") in packages
 
 
 def _dump(value: object) -> bytes:

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from typing import NamedTuple
 
-from .._checks._findings import line_of
+from rankwise.torch._checks._findings import line_of
 
 _FIRST_STEPS = 2  # These make the optimizer's state and fill the allocator's cache.
 _MOST_LISTED = 5

@@ -11,7 +11,7 @@ import select
 import socket
 from typing import Any, NamedTuple
 
-from ... import BackendError, _core
+from rankwise import BackendError, _core
 
 VARIABLE = "RANKWISE_SIMULATION"  # It carries the settings to the processes that a script starts.
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import torch.distributed as dist
 
-from ... import (
+from rankwise import (
     BackendError,
     ConfigError,
     DeadlockError,
@@ -24,16 +24,17 @@ from ... import (
     UsageError,
     _core,
 )
-from .._checks import _branch, _compare
-from .._checks._findings import Finding, line_of
-from .._checks._first_steps import FirstSteps
-from .._checks._records import Step
-from .._endpoint import T
-from .._site import origin
-from . import _member
+from rankwise.torch._backend._endpoint import T
+from rankwise.torch._checks import _branch, _compare
+from rankwise.torch._checks._findings import Finding, line_of
+from rankwise.torch._checks._first_steps import FirstSteps
+from rankwise.torch._checks._records import Step
+from rankwise.torch._util._site import origin
+
+from ._parent._run import Run
 from ._prediction import Prediction
 from ._protocol import Purpose
-from ._run import Run
+from ._rank import _member
 
 _DEVICES = ("auto", "cpu", "cuda", "virtual", "meta")
 _NOTICEABLE_S = 5  # A further run of this length is announced.

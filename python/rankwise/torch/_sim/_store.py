@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ... import TimeoutError
-from .._site import call_site
+from rankwise import TimeoutError
+from rankwise.torch._util._site import call_site
 
 _ROUND_TRIP_NS = 100_000  # A read takes this long, or a loop of reads would stop the clock.
 

@@ -1,32 +1,19 @@
 """Makes `torch.cuda` work on virtual GPUs, within a process of a simulation.
 
 To PyTorch's C++, every tensor is on the host. A tensor is on a GPU if its storage has a block of
-that GPU's memory (`_memory`), and Python's view of it says so (`_tensors`). A dispatch mode sees
-each operator (`_operators`). It computes the values at once, places the results, and queues a
-kernel for the library's virtual GPU in the parent, which finds the races and lays out the kernels'
-times (`_costs`). Under the device "meta", large tensors have no values (`_meta`).
+that GPU's memory (`_allocation/`), and Python's view of it says so (`_api/`). A dispatch mode sees
+each operator (`_operators/`). It computes the values at once, places the results, and queues a
+kernel (`_commands`) for the library's virtual GPU in the parent, which finds the races and lays out
+the kernels' times. Under the device "meta", large tensors have no values (`_meta/`).
 """
 
-from .._sim._member import Member
-from . import (
-    _attention,
-    _autocast,
-    _backward,
-    _calls,
-    _commands,
-    _compiled,
-    _costs,
-    _decompositions,
-    _figures,
-    _fusion,
-    _memory,
-    _operators,
-    _prediction,
-    _runtime,
-    _storages,
-    _tensors,
-)
+from rankwise.torch._sim._rank._member import Member
+
+from . import _calls, _commands, _prediction
+from ._allocation import _memory
+from ._api import _autocast, _backward, _figures, _runtime, _storages, _tensors
 from ._meta import _checkpoints, _clocks, _values
+from ._operators import _attention, _compiled, _costs, _decompositions, _dispatch, _fusion
 
 
 def install(member: Member) -> None:
@@ -49,4 +36,4 @@ def install(member: Member) -> None:
         _values.install()
         _clocks.install()
         _checkpoints.install()
-    _operators.install()
+    _dispatch.install()

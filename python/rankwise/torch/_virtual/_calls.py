@@ -10,22 +10,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ... import BackendError
-from ..._core import Kind
-from .._buffers import Buffers
-from .._call import ANY_SOURCE, Call
-from .._cuda import HOST
-from .._gpu_calls import GpuCalls
-from .._private import wrap
-from .._routes import Routes
-from .._sim import _remote
-from .._sim._group import SimulatedGroup
-from .._sim._member import Member
-from .._sim._rank import SimulatedRank
-from .._site import call_site
-from . import _commands, _fusion, _graphs, _memory, _operands
-from ._memory import UNPLACED, Block
+from rankwise import BackendError
+from rankwise._core import Kind
+from rankwise.torch._backend._buffers import Buffers
+from rankwise.torch._backend._call import ANY_SOURCE, Call
+from rankwise.torch._backend._gpu._cuda import HOST
+from rankwise.torch._backend._gpu._gpu_calls import GpuCalls
+from rankwise.torch._backend._gpu._routes import Routes
+from rankwise.torch._sim._rank import _remote
+from rankwise.torch._sim._rank._endpoint import SimulatedRank
+from rankwise.torch._sim._rank._group import SimulatedGroup
+from rankwise.torch._sim._rank._member import Member
+from rankwise.torch._util._private import wrap
+from rankwise.torch._util._site import call_site
+
+from . import _commands
+from ._allocation import _memory
+from ._allocation._memory import UNPLACED, Block
+from ._api import _graphs
 from ._meta import _values
+from ._operators import _fusion, _operands
 
 _OPERATORS_PER_CALL = 2  # The host's time to start a call, in that of operators.
 

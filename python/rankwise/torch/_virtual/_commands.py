@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from ..._core import GpuAction, KernelModel
-from .._sim._member import Member
-from .._site import call_site
+from rankwise._core import GpuAction, KernelModel
+from rankwise.torch._sim._rank._member import Member
+from rankwise.torch._util._site import call_site
 
 _MOST_QUEUED = 4096
 

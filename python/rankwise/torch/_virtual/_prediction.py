@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ... import Error
-from .._sim._prediction import RankPrediction
-from .._sim._rank import SimulatedRank
-from . import _backward, _commands, _costs, _memory, _streams
+from rankwise import Error
+from rankwise.torch._sim._prediction import RankPrediction
+from rankwise.torch._sim._rank._endpoint import SimulatedRank
+
+from . import _commands
+from ._allocation import _memory
+from ._api import _backward, _streams
 from ._meta import _values
+from ._operators import _costs
 
 _optimizer: weakref.ref[Any] | None = None  # The first that has stepped. Only its steps count.
 _passes = 0  # The backward passes before its latest step.

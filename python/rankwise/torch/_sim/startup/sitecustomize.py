@@ -29,7 +29,7 @@ class _AttachAfterTorch:
             if "rankwise.torch" in sys.modules:  # That package is importing PyTorch.
                 sys.modules["rankwise.torch"].__dict__["_attaches_at_end"] = True
             else:
-                importlib.import_module("rankwise.torch._sim._process").attach()
+                importlib.import_module("rankwise.torch._sim._rank._process").attach()
 
         vars(spec.loader)["exec_module"] = execute_and_attach
         return spec

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from ..._private import after_import, private, wrap
-from ..._sim import _backups
+from rankwise.torch._sim import _backups
+from rankwise.torch._util._private import after_import, private, wrap
+
 from .. import _commands
-from .._memory import storage_of
+from .._allocation._memory import storage_of
 from . import _values
 
 

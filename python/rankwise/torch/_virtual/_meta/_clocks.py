@@ -9,8 +9,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..._private import replace, update_imported_names
-from ..._site import origin
+from rankwise.torch._util._private import replace, update_imported_names
+from rankwise.torch._util._site import origin
+
 from .. import _commands
 
 _NAMES = ("time", "perf_counter", "monotonic")

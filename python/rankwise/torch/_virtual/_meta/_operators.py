@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .._memory import storage_of
-from .._operands import Operand, operands_of, outputs_of
-from .._signatures import OperatorCall, call_of
+from .._allocation._memory import storage_of
+from .._operators._operands import Operand, operands_of, outputs_of
+from .._operators._signatures import OperatorCall, call_of
 from . import _values
 from ._shapes import Given, Layout, Shapes, map_results, shapes_of
 from ._values import Unbacked

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.utils._pytree import tree_map_only
 
-from .._operands import operands_of
-from .._signatures import OperatorCall
+from .._operators._operands import operands_of
+from .._operators._signatures import OperatorCall
 from . import _values
 
 _META = torch.device("meta")

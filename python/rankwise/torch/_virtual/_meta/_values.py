@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..._private import private, wrap
-from ..._sim._addresses import Addresses, capacity_for
-from ..._site import call_site
+from rankwise.torch._sim._rank._addresses import Addresses, capacity_for
+from rankwise.torch._util._private import private, wrap
+from rankwise.torch._util._site import call_site
 
 MAPPED_BYTES = 2**43
 _MAP_NORESERVE = 0x4000

@@ -1,0 +1,74 @@
+"""Tells the user's own code from what is installed."""
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+
+import rankwise
+
+
+def _folders(*paths: str) -> tuple[str, ...]:
+    return tuple(os.path.join(os.path.realpath(path), "") for path in paths)
+
+
+_PACKAGES = _folders(*site.getsitepackages(), site.getusersitepackages())
+_STANDARD = _folders(sysconfig.get_path("stdlib"))
+_TORCH = _folders(os.path.dirname(torch.__file__))
+_RANKWISE = _folders(os.path.dirname(rankwise.__file__))
+
+
+@functools.cache
+def origin(file: str) -> str:
+    """Whose file it is: "python", "torch", "rankwise", a "package", or the "user"."""
+    if file.startswith("<frozen "):
+        return "python"
+    if file.startswith(("<eval_with_key>", "<torch_package")):
+        return "torch"
+    path = os.path.realpath(file)
+    if path.startswith(_TORCH):
+        return "torch"
+    if path.startswith(_RANKWISE):
+        return "rankwise"
+    if path.startswith(_PACKAGES) or "/site-packages/" in path:
+        return "package"
+    return "python" if path.startswith(_STANDARD) else "user"
+
+
+def frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def as_utf8(value: str) -> str:
+    """The library takes UTF-8, which file names and messages need not be."""
+    return value if value.isascii() else value.encode(errors="replace").decode()
+
+
+def call_site(frame: FrameType | None = None) -> tuple[str, int]:
+    """The innermost line of the user's; failing that, of a package other than PyTorch."""
+    frame = frame or sys._getframe(2)
+    fallback = None
+    while frame is not None:
+        whose = origin(frame.f_code.co_filename)
+        if whose == "user":
+            break
+        if whose == "package" and fallback is None:
+            fallback = frame
+        frame = frame.f_back
+    frame = frame or fallback
+    return (as_utf8(frame.f_code.co_filename), frame.f_lineno) if frame else ("torch", 0)
+
+
+def innermost_site() -> tuple[str, int]:
+    """The innermost line of the user's or of a package's, such as a line of a model's layer."""
+    for frame in frames(sys._getframe(1)):
+        if origin(frame.f_code.co_filename) in ("user", "package"):
+            return as_utf8(frame.f_code.co_filename), frame.f_lineno
+    return "made by PyTorch", 0
