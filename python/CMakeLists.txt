@@ -5,8 +5,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(rankwise_python NB_SUPPRESS_WARNINGS STABLE_ABI NB_DOMAIN rankwise
-  src/calls.cpp src/gpu_calls.cpp src/kernel_model.cpp src/messages.cpp src/module.cpp
-  src/virtual_gpu.cpp)
+  src/calls.cpp src/config.cpp src/errors.cpp src/gpu_calls.cpp src/host_calls.cpp
+  src/kernel_model.cpp src/messages.cpp src/module.cpp src/virtual_gpu.cpp)
 rankwise_compile_options(rankwise_python)
 target_link_libraries(rankwise_python PRIVATE rankwise::run rankwise::sim fmt::fmt)
 set_target_properties(rankwise_python PROPERTIES OUTPUT_NAME _core)

@@ -1,3 +1,5 @@
+// Implements calls.hpp.
+
 #include "calls.hpp"
 
 #include "rankwise/batch.hpp"

@@ -1,3 +1,5 @@
+// One call from Python, as the calls on the host and those on a GPU both hand it to the library.
+
 #pragma once
 
 #include <span>

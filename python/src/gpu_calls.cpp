@@ -1,14 +1,12 @@
-// Implements gpu_calls.hpp. PyTorch's current stream becomes the library's for the time of a call.
+// The methods of rankwise._core.Rank for calls on NCCL or on a virtual GPU. A `stream` is the
+// number that PyTorch gives as a stream's cudaStream_t. It is the library's current stream for the
+// time of a call.
 
-#include "gpu_calls.hpp"
-
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
+#include "rankwise/detail/group/gpu_calls.hpp"
 #include "calls.hpp"
+#include "rank.hpp"
 #include "rankwise/detail/cuda.hpp"
 #include "rankwise/detail/framework_gpu.hpp"
-#include "rankwise/detail/group/gpu_calls.hpp"
 
 namespace rankwise::python {
 namespace {
@@ -34,8 +32,7 @@ Arguments arguments_on(const Device& gpu, const nb::tuple& call) {
           .site = {nb::cast<std::string>(call[8]), nb::cast<int>(call[9])}};
 }
 
-}  // namespace
-
+/// Gives the rank its GPU. Returns that GPU's identity, and NCCL's version.
 std::pair<std::uint64_t, int> bind_gpu(Rank& rank, int index) {
   rank.gpu = Device::cuda(index);
   return rank.without_gil([&] {
@@ -44,6 +41,9 @@ std::pair<std::uint64_t, int> bind_gpu(Rank& rank, int index) {
   });
 }
 
+/// Starts the calls as one batch, after the work on `stream`. Each is a tuple of the fields of
+/// Arguments, with capsules for the tensors, and a name before the file and the line. If `blocking`
+/// is set, `stream` waits for them and there is no handle. The caller keeps the memory alive.
 std::unique_ptr<Handle> submit_on_gpu(Rank& rank, const Communicator& on, const nb::list& calls,
                                       std::uintptr_t stream, bool blocking,
                                       std::int64_t timeout_ns) {
@@ -72,13 +72,25 @@ void wait_on_stream(Rank& rank, Handle& handle, std::uintptr_t stream, const std
   });
 }
 
+/// Blocks until the calls for which only streams have waited have ended, and throws their error.
 void wait_for_queued_calls(Rank& rank, std::int64_t timeout_ns) {
   rank.within(timeout_ns, [&] { detail::wait_for_queued_calls(rank.world.on_gpu); });
 }
 
+/// Identifies the CUDA graph into which `stream` is being captured, if there is one.
 std::optional<std::uint64_t> capture_id(Rank& rank, std::uintptr_t stream) {
   const nb::gil_scoped_release release;
   return detail::cuda().capture_id(rank.stream_of(stream));
+}
+
+}  // namespace
+
+void bind_gpu_calls(nb::class_<Rank>& rank) {
+  rank.def("bind_gpu", &bind_gpu)
+      .def("submit_on_gpu", &submit_on_gpu)
+      .def("wait_on_stream", &wait_on_stream)
+      .def("wait_for_queued_calls", &wait_for_queued_calls)
+      .def("capture_id", &capture_id);
 }
 
 }  // namespace rankwise::python

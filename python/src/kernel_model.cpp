@@ -1,18 +1,9 @@
-// Implements kernel_model.hpp.
+// The classes of rankwise._core that tell a rank's process of its GPU and of its operators' times.
 
-#include "kernel_model.hpp"
-
-#include <nanobind/stl/map.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/variant.h>
-#include <nanobind/stl/vector.h>
-
+#include "bindings.hpp"
 #include "rankwise/detail/operator_cost.hpp"
 
 namespace rankwise::python {
-
-namespace nb = nanobind;
 
 void bind_kernel_model(nb::module_& module) {
   using sim::KernelModel;

@@ -1,6 +1,8 @@
-// Implements messages.hpp.
-
-#include "messages.hpp"
+// Messages on the socket between a simulated rank's process and the simulator. Each is its length
+// in 8 bytes, and then its contents.
+//
+// No signal handler of Python's runs within one of these functions. So a handler finds the socket
+// between two exchanges, and may make calls itself, as it may under torchrun.
 
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -10,6 +12,8 @@
 #include <span>
 #include <string>
 #include <system_error>
+
+#include "bindings.hpp"
 
 namespace rankwise::python {
 namespace {
@@ -28,8 +32,7 @@ bool transfer_all(int socket, std::span<Byte> bytes, Transfer transfer) {
   return true;
 }
 
-}  // namespace
-
+/// Returns false if the other end has closed the socket.
 bool send_message(int socket, const nb::bytes& message) {
   const std::uint64_t length = message.size();
   std::string whole(reinterpret_cast<const char*>(&length), sizeof(length));
@@ -38,6 +41,7 @@ bool send_message(int socket, const nb::bytes& message) {
   return transfer_all(socket, std::span(whole), send);
 }
 
+/// Returns nothing if the other end has closed the socket.
 std::optional<nb::bytes> receive_message(int socket) {
   std::string message;
   {
@@ -50,14 +54,25 @@ std::optional<nb::bytes> receive_message(int socket) {
   return nb::bytes(message.data(), message.size());
 }
 
+/// Sends the message, and receives the answer.
 std::optional<nb::bytes> exchange_messages(int socket, const nb::bytes& message) {
   return send_message(socket, message) ? receive_message(socket) : std::nullopt;
 }
 
+/// Returns the descriptor of a new file in memory. Some builds of Python lack os.memfd_create.
 int make_memory_file() {
   const int file = memfd_create("rankwise arena", MFD_CLOEXEC);
   if (file < 0) throw std::system_error(errno, std::generic_category(), "memfd_create");
   return file;
+}
+
+}  // namespace
+
+void bind_messages(nb::module_& module) {
+  module.def("make_memory_file", &make_memory_file);
+  module.def("send_message", &send_message);
+  module.def("receive_message", &receive_message);
+  module.def("exchange_messages", &exchange_messages);
 }
 
 }  // namespace rankwise::python

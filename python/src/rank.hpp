@@ -3,12 +3,11 @@
 
 #pragma once
 
-#include <nanobind/nanobind.h>
-
 #include <bit>
 #include <mutex>
 #include <unordered_map>
 
+#include "bindings.hpp"
 #include "rankwise/detail/group/host_only.hpp"
 #include "rankwise/detail/group/rank.hpp"
 #include "rankwise/detail/operation/channels.hpp"
@@ -16,7 +15,6 @@
 
 namespace rankwise::python {
 
-namespace nb = nanobind;
 using std::chrono::nanoseconds;
 
 /// A group, and the channel on which its transfers travel.

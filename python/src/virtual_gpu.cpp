@@ -1,13 +1,40 @@
-// Implements virtual_gpu.hpp.
-
-#include "virtual_gpu.hpp"
-
-#include <fmt/format.h>
+// The methods of rankwise._core.Rank for a virtual GPU. A rank's process computes the values
+// itself, and tells the GPU only what each operator has touched. It numbers its streams and events,
+// and the stream 0 is the default stream.
 
 #include <bit>
+#include <tuple>
+
+#include "rank.hpp"
+#include "rankwise/detail/framework_gpu.hpp"
 
 namespace rankwise::python {
 namespace {
+
+enum class GpuAction {
+  Launch,
+  Elapse,
+  AccessOnHost,
+  Forget,
+  MakeStream,
+  Record,
+  Wait,
+  DropEvent,
+  SynchronizeStream,
+  SynchronizeEvent
+};
+
+/// An address, the number of elements from there to the end of the last, their dtype, whether they
+/// are written, and a name. Unless the access is contiguous, the last field has the length and the
+/// step in elements of each dimension, by ascending step.
+using GpuAccess = std::tuple<std::uintptr_t, std::int64_t, std::string, bool, std::string,
+                             std::vector<std::pair<std::int64_t, std::int64_t>>>;
+
+/// The seconds that the host has taken since the last command, a GpuAction as a number, its stream,
+/// its event, a kernel's name, accesses and seconds, and the file and the line. Each action uses
+/// only some of them.
+using GpuCommand = std::tuple<double, int, std::uintptr_t, std::uint64_t, std::string,
+                              std::vector<GpuAccess>, double, std::string, int>;
 
 nanoseconds rounded(double seconds) {
   return std::chrono::round<nanoseconds>(std::chrono::duration<double>(seconds));
@@ -66,40 +93,8 @@ void run_command(Rank& rank, std::uintptr_t base, const GpuCommand& command) {
   }
 }
 
-// rankwise/torch/_virtual/_allocation/_memory.py gives a block such a name.
-constexpr std::string_view kReusedBlock = "reuses memory freed at ";
-
-std::string hint_for(const detail::StreamRaceError::Facts& race) {
-  const auto& [summary, earlier, later] = race;
-  const std::string waiter = later.is_call ? "the current stream" : later.stream;
-  if (earlier.is_call && earlier.waited) {
-    return fmt::format(
-        "only another stream has waited for the call at {}; before {}, let {} wait for that stream "
-        "by wait_stream(), or for the call's work by wait()",
-        earlier.location, later.location, waiter);
-  }
-  if (earlier.is_call) {
-    return fmt::format("call wait() on the work of the call at {} before {}", earlier.location,
-                       later.location);
-  }
-  if (later.on_host) {
-    return fmt::format(
-        "the copy at {} is non_blocking, and may not have ended; synchronize {}, or an event that "
-        "was recorded after the copy, before {}",
-        earlier.location, earlier.stream, later.location);
-  }
-  if (later.tensor_name.starts_with(kReusedBlock) && later.tensor_name != earlier.tensor_name) {
-    return fmt::format(
-        "the tensor of {0} was freed while {1} may still use it; call record_stream() on it with "
-        "{1}, or let {2} wait for {1} before the tensor is freed",
-        earlier.location, earlier.stream, waiter);
-  }
-  return fmt::format("{} must wait for {} after {} and before {}; use wait_stream() or an event",
-                     waiter, earlier.stream, earlier.location, later.location);
-}
-
-}  // namespace
-
+/// Carries out the commands in order. Their addresses count from `base`. The program has gone on
+/// since it queued them, and so cannot handle their errors: a race ends the world.
 void run_on_gpu(Rank& rank, std::uintptr_t base, const std::vector<GpuCommand>& commands) {
   rank.without_gil([&] {
     try {
@@ -115,16 +110,37 @@ bool event_is_done(Rank& rank, std::uint64_t event, const std::string& file, int
   return rank.without_gil([&] { return event_of(rank, event).done({file, line}); });
 }
 
+/// Unlike event_is_done(), it is no wait of the host, and so puts nothing in order.
 bool event_has_fired(Rank& rank, std::uint64_t event) {
   return rank.without_gil([&] { return detail::has_fired(event_of(rank, event)); });
 }
 
+/// The host must have waited for the event.
 std::int64_t event_time_ns(Rank& rank, std::uint64_t event) {
   return rank.without_gil([&] { return detail::time_of(event_of(rank, event)).count(); });
 }
 
-std::string in_terms_of_pytorch(const detail::StreamRaceError& error) {
-  return error.facts().summary + "\nhint: " + hint_for(error.facts());
+}  // namespace
+
+void bind_virtual_gpu(nb::module_& module, nb::class_<Rank>& rank) {
+  nb::enum_<GpuAction>(module, "GpuAction")
+      .value("LAUNCH", GpuAction::Launch)
+      .value("ELAPSE", GpuAction::Elapse)
+      .value("ACCESS_ON_HOST", GpuAction::AccessOnHost)
+      .value("FORGET", GpuAction::Forget)
+      .value("MAKE_STREAM", GpuAction::MakeStream)
+      .value("RECORD", GpuAction::Record)
+      .value("WAIT", GpuAction::Wait)
+      .value("DROP_EVENT", GpuAction::DropEvent)
+      .value("SYNCHRONIZE_STREAM", GpuAction::SynchronizeStream)
+      .value("SYNCHRONIZE_EVENT", GpuAction::SynchronizeEvent);
+  rank.def("run_on_gpu", &run_on_gpu)
+      .def("event_is_done", &event_is_done)
+      .def("event_time_ns", &event_time_ns)
+      .def("event_has_fired", &event_has_fired)
+      .def("move_call_data", [](Rank& r, bool moves) {
+        r.without_gil([&] { detail::move_call_data(r.gpu, moves); });
+      });
 }
 
 }  // namespace rankwise::python
