@@ -19,7 +19,9 @@ nav:
   - How-to:
       - Test and debug:
           - Finding bugs: docs/finding-bugs.md
+          - Injecting faults: docs/faults.md
           - Testing without a GPU: docs/virtual-gpu.md
+          - Replicas that drift apart: docs/drift.md
           - Checking PyTorch training: docs/pytorch-checks.md
       - Predict and measure:
           - Predicting time: docs/timing.md
@@ -28,10 +30,14 @@ nav:
           - Tracing: docs/tracing.md
       - Train:
           - Data parallelism: docs/training.md
-          - Other kinds of parallelism: docs/parallelism.md
+          - Training on GPUs: docs/training-on-gpus.md
+          - Splitting a model: docs/parallelism.md
+          - Sharding: docs/sharding.md
+          - Pipelines: docs/pipelines.md
           - Experts: docs/experts.md
           - Mixed precision: docs/mixed-precision.md
           - Checkpoints: docs/checkpoints.md
+          - Preemption: docs/preemption.md
       - Run on a cluster:
           - TCP and launchers: docs/tcp.md
           - GPUs and NCCL: docs/gpus.md
@@ -43,6 +49,8 @@ nav:
           - Calls and their rules: docs/api.md
           - Helpers: docs/helpers.md
           - Symmetric memory: docs/symmetric-memory.md
+          - The virtual GPU's rules: docs/virtual-gpu-rules.md
+          - The checkpoint format: docs/checkpoint-format.md
           - Configuration and the command: docs/configuration.md
           - Backends: docs/backends.md
           - Names in PyTorch, MPI and NCCL: docs/names.md

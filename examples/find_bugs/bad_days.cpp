@@ -10,8 +10,8 @@ using namespace std::chrono_literals;
 
 /// A sum in the order of arrival
 ///
-/// Floats round differently in another order. With equal ranks the order never changes, so this
-/// takes `explore`.
+/// A float sum depends on the order of its terms. Ranks of equal speed always arrive in the same
+/// order, so it takes `explore`, with its random delays, to find this mistake.
 void lucky_timing(bool fixed) {
   explore({}, [&](ProcessGroup& world) {
     const auto part_of = [](int rank) { return rank == 1 ? 1e8F : rank == 2 ? -1e8F : 1.0F; };
@@ -39,7 +39,7 @@ void lucky_timing(bool fixed) {
 
 /// A checkpoint that is announced too soon
 ///
-/// Rank 0 marks it complete when its own shard is saved. `explore` crashes each rank at each call.
+/// Rank 0 marks the checkpoint complete after saving its own shard. `explore` tries every crash.
 void torn_checkpoint(bool fixed) {
   explore({.crashes = true}, [&](const Config& config) {
     std::vector<int> saved(config.world_size.value());  // These two stand for files.

@@ -6,7 +6,7 @@ using namespace rankwise;
 
 /// Both sides send first
 ///
-/// It works while the messages fit a buffer somewhere, and hangs once they grow.
+/// On a real cluster, this works while the messages fit into a buffer, and hangs once they grow.
 void both_send_first(bool fixed) {
   simulate(8, [&](ProcessGroup& world) {
     const Tensor mine = Tensor::zeros({1024});
@@ -26,7 +26,7 @@ void both_send_first(bool fixed) {
 
 /// A ring in which all receive first
 ///
-/// A report stays short for any number of ranks.
+/// Each rank waits for its receive before it sends. The report stays short, even for 256 ranks.
 void ring_of_receives(bool fixed) {
   simulate(256, [&](ProcessGroup& world) {
     const int previous = (world.rank() + world.size() - 1) % world.size();
@@ -40,7 +40,7 @@ void ring_of_receives(bool fixed) {
 
 /// One rank has more batches
 ///
-/// The fix runs as many steps as the longest rank needs; the others bring zeros.
+/// Rank 3 makes one more allreduce than the others. In the fix, they join it with zeros.
 void uneven_batches(bool fixed) {
   simulate(4, [&](ProcessGroup& world) {
     const int batches = world.rank() == 3 ? 6 : 5;
@@ -54,7 +54,7 @@ void uneven_batches(bool fixed) {
 
 /// Two groups, in two orders
 ///
-/// Even as i-calls, these hang on GPUs, where a rank's collectives run one after the other.
+/// A GPU runs a rank's collectives one after the other, so even non-blocking ones hang here.
 void crossed_groups(bool fixed) {
   simulate(4, [&](ProcessGroup& world) {
     const ProcessGroup metrics = world.split(0, 0, "metrics").value();

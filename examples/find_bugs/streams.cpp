@@ -61,7 +61,7 @@ void wrong_stream(bool fixed) {
 
 /// A wait for an event that is not recorded again yet
 ///
-/// A wait is for what the event has recorded by then. Here that is the step before.
+/// A wait covers only what the event has recorded so far. Here that is the previous step.
 void stale_event(bool fixed) {
   simulate(gpus(1), [&](ProcessGroup& world) {
     const Stream compute = Stream::create(world.device());
@@ -93,7 +93,7 @@ void early_copy(bool fixed) {
 
 /// A tensor that its kernel does not declare
 ///
-/// The checks would miss every race on the bias.
+/// The kernel does not list the bias, so the simulator would miss every race on that tensor.
 void undeclared_tensor(bool fixed) {
   simulate(gpus(1), [&](ProcessGroup& world) {
     const Tensor x = Tensor::zeros({64}, DType::Float32, world.device());
@@ -139,7 +139,7 @@ void early_synchronize(bool fixed) {
 
 /// Gathered weights that are never freed
 ///
-/// The device `"meta"` stores no values, so a laptop finds out that 80 GiB are too few.
+/// The device `"meta"` stores no values, so even a laptop can show that 80 GiB are not enough.
 void out_of_memory(bool fixed) {
   simulate(gpus(8, "meta"), [&](ProcessGroup& world) {
     const Tensor shards = Tensor::zeros({48, 1 << 27}, DType::BFloat16, world.device());

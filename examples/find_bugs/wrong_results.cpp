@@ -9,7 +9,7 @@ using namespace rankwise;
 
 /// The same calls in another order
 ///
-/// The shapes match, so only the names can tell that a loss is being added to an accuracy.
+/// Rank 2 would add its accuracy to the others' loss. The shapes match, but the names do not.
 void swapped_calls(bool fixed) {
   simulate(4, [&](ProcessGroup& world) {
     std::vector metrics{Tensor::full({}, 1.0F).named("loss"),
@@ -21,7 +21,7 @@ void swapped_calls(bool fixed) {
 
 /// An alltoall that guesses what will come
 ///
-/// Each rank routes its own number of tokens to each expert, and expects as many back.
+/// Each rank sends its own numbers of tokens, and wrongly expects to receive the same numbers.
 void guessed_counts(bool fixed) {
   simulate(2, [&](ProcessGroup& world) {
     Rows sent{1 + world.rank(), 3};
@@ -36,7 +36,7 @@ void guessed_counts(bool fixed) {
 
 /// A buffer that is used again too soon
 ///
-/// The next step's values may or may not be what the send carries.
+/// Rank 0 changes a buffer that is still being sent, so rank 1 may get the old or the new value.
 void reused_buffer(bool fixed) {
   simulate(2, [&](ProcessGroup& world) {
     std::vector<float> activations(256, 1);
@@ -51,8 +51,8 @@ void reused_buffer(bool fixed) {
 
 /// A result that is read before the wait
 ///
-/// On a fast network it has often arrived. Here it is NaN until the wait, and `check_finite` says
-/// where that first reaches a collective.
+/// On a fast network, the result has often arrived by then. On the simulator it is NaN until the
+/// wait, and `check_finite` reports the first collective that the NaN goes into.
 void early_read(bool fixed) {
   simulate(Config::parse(R"({"world_size": 4, "check_finite": true})"), [&](ProcessGroup& world) {
     const Tensor gradient = Tensor::full({64}, 1.0F);

@@ -1,13 +1,9 @@
 #!/usr/bin/env bash
-# examples/train_gpt: each kind of parallelism against one rank, its checkpoints, its errors, and its page.
+# examples/train_gpt: each kind of parallelism against one rank, its checkpoints and its errors.
 rankwise=$1 gpt=$2 part=$3
 source_tree=$(realpath "$(dirname "$0")/../..")
 # shellcheck source=tests/programs/checks.sh
 source "$source_tree/tests/programs/checks.sh"
-# shellcheck source=tests/programs/pages.sh
-source "$source_tree/tests/programs/pages.sh"
-page=$source_tree/docs/gpt.md
-PATH=$(dirname "$gpt"):$PATH
 
 # The heads, the MLP's width, the vocabulary and the layers divide by none of the meshes' axes.
 echo '{"n_layer": 5, "n_embd": 20, "n_head": 5, "n_inner": 23, "n_positions": 6, "vocab_size": 131}' >model.json
@@ -146,15 +142,8 @@ plan() {
   predicts gpt3-175b pp=8,fsdp=16,tp=8 1536 1 1 3 "$(seq -s, 0 128 1023)"
 }
 
+# The C++ of the porting tutorial is that of its example. scripts/test-docs runs the commands.
 pages() {
-  follows 0 "$page" cpu.json
-  [[ $(hash | uniq | wc -l) == 1 ]] || fail "the devices' weights differ"
-  follows 0 "$page" elastic.json && shows "$page" generation=0
-  follows 0 "$page" meta.json && shows "$page" step_s=
-
-  follows 0 "$source_tree/docs/porting.md" porting_before
-  says "$(grep -o 'loss=[0-9.]*' "$source_tree/docs/porting.md")" 4
-  [[ $(tail -n 3 <<<"$output" | uniq | wc -l) == 1 ]] || fail "the bits depend on the world"
   output=$(awk '/^```/ { code = /cpp/; next } code && !/\.\.\./ { $1 = $1; print }' "$source_tree/docs/porting.md" |
     grep -vxFf <(awk '{ $1 = $1; print }' "$source_tree"/examples/porting/*.cpp) || true)
   [[ -z $output ]] || fail "the page has code that the example lacks"

@@ -56,7 +56,7 @@ start unpacked
 
 page=$source_tree/docs/virtual-gpu.md
 cp -r "$source_tree/examples/double_buffer" gpu
-block "$page" '// model_test.cpp' >gpu/model_test.cpp
+block "$page" 'TEST(Model,' >gpu/model_test.cpp
 block "$page" 'add_executable(model_test' >>gpu/CMakeLists.txt
 exits 0 cmake -S gpu -B gpu/build
 exits 0 cmake --build gpu/build --target model_test
@@ -65,7 +65,7 @@ sed -i '/unused_\[slot\].record/d' gpu/model.hpp
 exits 0 cmake --build gpu/build --target double_buffer
 echo '{"backend": "sim", "device": "virtual"}' >virtual.json
 exits 1 rankwise run -n 4 --config virtual.json -- gpu/build/double_buffer
-shows "$page" 'race:'
+shows "$page" 'kernel "multiply"'
 
 exits 0 cmake -S "$source_tree/examples/own_backend" -B own
 exits 0 cmake --build own

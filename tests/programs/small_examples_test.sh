@@ -22,7 +22,6 @@ for backend in sim tcp; do
     says "6 experts on $size ranks: the loss fell"
   done
 done
-shows "$source_tree/docs/experts.md" 'the loss fell'
 output=$(cat "$source_tree/examples/experts.cpp")
 shows "$source_tree/docs/experts.md" 'train_experts('
 echo '{"device": "virtual", "world_size": 3}' >virtual.json

@@ -1,5 +1,5 @@
 // This header lets a job save its state and end when a scheduler asks it to, by a signal. Most
-// programs call train::Checkpoints::save_if_preempted() instead. docs/checkpoints.md shows both.
+// programs call train::Checkpoints::save_if_preempted() instead. docs/preemption.md shows both.
 
 #pragma once
 

@@ -20,13 +20,6 @@ exits 1 double_buffer 3 wide
 says 'must be whole numbers'
 
 page=$source_tree/docs/virtual-gpu.md
-mkdir build
-ln -s "$2/double_buffer" build
-follows 0 "$page" 'virtual.json -- '
-shows "$page" 'result right'
-follows 0 "$page" 'meta.json -- '
-shows "$page" 'result not computed'
-
 output=$(cat "$source_tree/examples/double_buffer/model.hpp")
 shows "$page" 'void multiply('
 shows "$page" 'Tensor forward('

@@ -1,5 +1,5 @@
 // The manifest of a checkpoint, which lists its tensors and says in which file each piece lies.
-// docs/checkpoints.md specifies the format. Only the code in checkpoint/ uses it.
+// docs/checkpoint-format.md specifies the format. Only the code in checkpoint/ uses it.
 #pragma once
 
 #include <cstdint>

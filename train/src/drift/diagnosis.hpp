@@ -1,5 +1,5 @@
 // Decides from two ranks' histories whether their replicas have drifted apart, and words the cause.
-// It is a pure function. docs/training.md states the rule for users.
+// It is a pure function. docs/drift.md states the rule for users.
 #pragma once
 
 #include <optional>

@@ -1,5 +1,5 @@
 // Remembers the calls by which a rank may have exchanged tokens with experts. GradientSync uses it
-// to tell experts whose step follows the dense one from a separate model. docs/training.md lists
+// to tell experts whose step follows the dense one from a separate model. docs/experts.md lists
 // the calls that count.
 #pragma once
 

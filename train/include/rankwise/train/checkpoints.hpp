@@ -1,7 +1,6 @@
 // Distributed checkpoints: each rank saves its own shards, and any number of ranks loads them under
 // any layout. A model's safetensors files load in the same way. This header is public, and
-// docs/checkpoints.md describes its use and the format on disk. Only one thread at a time may use a
-// Checkpoints object.
+// docs/checkpoints.md shows its use. Only one thread at a time may use a Checkpoints object.
 #pragma once
 
 #include <cstdint>

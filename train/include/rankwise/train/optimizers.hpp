@@ -11,7 +11,7 @@
 // commit's update or in a CUDA graph always takes effect.
 //
 // On the simulator, steps after which the replicas of a parameter differ give a warning, or a
-// TrainingError under Config::Sim::strict. docs/training.md has the rule.
+// TrainingError under Config::Sim::strict. docs/drift.md has the rule.
 //
 // This header is public, and only one thread at a time may use an object.
 #pragma once

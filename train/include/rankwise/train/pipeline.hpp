@@ -1,5 +1,5 @@
 // Pipeline parallelism: each member of a group runs some of the model's layers, and micro-batches
-// pass from one to the next. This header is public, and docs/parallelism.md shows its use. Only one
+// pass from one to the next. This header is public, and docs/pipelines.md shows its use. Only one
 // thread at a time may use a Pipeline, and the callbacks run on that thread.
 #pragma once
 

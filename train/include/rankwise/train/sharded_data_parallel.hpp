@@ -1,5 +1,5 @@
 // Data parallelism with sharded optimizer state, gradients and weights, like ZeRO and PyTorch's
-// FSDP. This header is public, and docs/parallelism.md shows its use. Only one thread at a time may
+// FSDP. This header is public, and docs/sharding.md shows its use. Only one thread at a time may
 // use an object, and the callbacks run on that thread.
 #pragma once
 
