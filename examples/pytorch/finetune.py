@@ -1,8 +1,8 @@
 """Fine-tunes distilgpt2 for a few steps under FSDP2. It is an ordinary script for torchrun:
 
     torchrun --nproc-per-node 4 finetune.py
-    python -m rankwise simulate -n 4 finetune.py --check
-    python -m rankwise simulate -n 4 --device virtual finetune.py
+    rankwise simulate -n 4 finetune.py --check
+    rankwise simulate -n 4 --device virtual finetune.py
 
 distilbert/distilgpt2 is Hugging Face's, under the Apache License 2.0.
 """

@@ -1,7 +1,7 @@
 """Trains Llama 3 8B on random tokens under FSDP2. It is an ordinary script for torchrun:
 
 torchrun --nnodes 128 --nproc-per-node 8 llama.py
-python -m rankwise simulate -n 1024 --device meta --play 0 llama.py
+rankwise simulate -n 1024 --device meta --play 0 llama.py
 """
 
 import argparse

@@ -102,6 +102,7 @@ def run_page(page: Path, installation: Installation, home: Path) -> None:
     folder = home / "project"
     link_repository(folder)
     link(folder / "build" / "bin", installation.programs)
+    link(folder / "build" / "demo" / "bin", installation.programs)  # Where scripts/demo puts them.
     link(home / ".local", installation.prefix)
 
     # A file's first version is there from the start. A later one replaces it when it is shown.

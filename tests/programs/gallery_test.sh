@@ -6,11 +6,8 @@ source_dir=$1
 program=$2
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "$0")/checks.sh"
-# shellcheck source=tests/programs/pages.sh
-source "$source_dir/tests/programs/pages.sh"
 
 exits 0 "$program"
-shows "$source_dir/README.md" 'race:'
 exits 2 "$program" no_such_mistake
 says both_send_first
 

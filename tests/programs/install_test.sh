@@ -28,9 +28,12 @@ unpack "$page"
 exits 0 cmake -B build
 exits 0 cmake --build build
 exits 1 build/ring_test
-shows "$page" 'deadlock:'
-exits 0 bash -ec "$(block "$page" 'configs/sim4.json' | grep -v nccl)"
-says 'sum = 10' 8
+says 'deadlock: ranks 0-3'
+cp -r .local/share/rankwise/configs .
+for world in sim4 tcp4; do
+  exits 0 rankwise run --config "configs/$world.json" -- build/app
+  says 'sum = 10' 4
+done
 
 # Too little memory for the ranks' stacks is an error that says so.
 exits 1 bash -c 'ulimit -s 8192 -v 400000; RANKWISE_WORLD_SIZE=200 exec build/app'
