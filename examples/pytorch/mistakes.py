@@ -1,12 +1,15 @@
-"""Mistakes that let training run, and make it wrong. This program prints their page of the manual:
+"""Mistakes that let training run, and make it wrong. This program simulates them:
 
-python examples/pytorch/mistakes.py >docs/gallery-pytorch.md
+python examples/pytorch/mistakes.py forward_bypasses_ddp       # Prints the report of one.
+python examples/pytorch/mistakes.py >docs/gallery-pytorch.md   # Prints their page of the manual.
 """
 
+import argparse
 import contextlib
 import functools
 import inspect
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import rankwise
@@ -21,15 +24,6 @@ from torch.optim import SGD
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 RANKS = 2
-INTRODUCTION = f"""# A gallery of mistakes in PyTorch
-
-Each function below makes a mistake that a real job would not report, or with `fixed` avoids it.
-Under it stands what the simulator says on {RANKS} ranks. [Checking training](pytorch-checks.md) has
-the rules, and [the other gallery](gallery.md) has the hangs and races in C++.
-
-`batches(seed)` gives four random batches, `train` takes a step on each, and `step` takes one.
-`examples/pytorch/mistakes.py` has the functions and makes this page, and a test compares the two.\
-"""
 
 
 def batches(seed: int) -> Tensor:
@@ -63,7 +57,7 @@ def forward_bypasses_ddp(rank: int, fixed: bool) -> None:
 def scheduler_on_one_rank(rank: int, fixed: bool) -> None:
     """Only rank 0 steps the scheduler
 
-    The line has slipped into the block that logs.
+    The call has slipped into the block in which rank 0 logs, so the learning rates part.
     """
     model = DDP(nn.Linear(4, 1))
     optimizer = SGD(model.parameters(), lr=0.1)
@@ -77,7 +71,7 @@ def scheduler_on_one_rank(rank: int, fixed: bool) -> None:
 def seed_shared_by_batches(rank: int, fixed: bool) -> None:
     """All ranks train on the same batches
 
-    The job costs as much as a larger batch, and learns as much as one rank.
+    The job pays for all its ranks, but learns only as much as one.
     """
     train(DDP(nn.Linear(4, 1)), batches(rank if fixed else 0))
 
@@ -85,7 +79,7 @@ def seed_shared_by_batches(rank: int, fixed: bool) -> None:
 def seed_shared_by_dropout(rank: int, fixed: bool) -> None:
     """All ranks draw the same dropout masks
 
-    One seed is right for the first weights, and wrong afterwards.
+    A shared seed is right for the initial weights. After that, each rank needs its own.
     """
     torch.manual_seed(0)
     model = DDP(nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.5), nn.Linear(8, 1)))
@@ -97,7 +91,7 @@ def seed_shared_by_dropout(rank: int, fixed: bool) -> None:
 def set_epoch_forgotten(rank: int, fixed: bool) -> None:
     """Every epoch has the same order
 
-    A `DistributedSampler` shuffles by its epoch, which stays 0 until it is told.
+    A `DistributedSampler` shuffles by its epoch, which stays 0 until you call `set_epoch`.
     """
     dataset = TensorDataset(batches(0).view(32, 4))
     sampler = DistributedSampler[tuple[Tensor, ...]](dataset)
@@ -124,7 +118,7 @@ def tensor_parallel_batches_differ(rank: int, fixed: bool) -> None:
 def flag_read_in_flight(rank: int, fixed: bool) -> None:
     """A flag is tested before its wait
 
-    Poison would not show this, because a comparison with NaN is simply false.
+    The rank may see its own flag instead of the sum, and so miss another rank's overflow.
     """
     overflow = torch.tensor(float(rank))
     work = dist.all_reduce(overflow, async_op=True)
@@ -137,7 +131,7 @@ def flag_read_in_flight(rank: int, fixed: bool) -> None:
 def file_read_while_written(rank: int, fixed: bool) -> None:
     """A file is read while rank 0 writes it
 
-    It is reported even in a run in which rank 0 was quick enough.
+    The simulator reports this even if rank 0 happened to finish writing in time.
     """
     if rank == 0:
         Path("best.txt").write_text("epoch 1")
@@ -177,21 +171,56 @@ def early_stop_on_one_rank(rank: int, fixed: bool) -> None:
     dist.barrier()
 
 
+INTRODUCTION = f"""# A gallery of mistakes in PyTorch
+
+Use this page to see what the simulator says about common mistakes in training. A real job would
+report few of them. [`examples/pytorch/mistakes.py`](../examples/pytorch/mistakes.py) has a function
+for each, and simulates the one that you name on {RANKS} ranks:
+
+```console
+$ python examples/pytorch/mistakes.py forward_bypasses_ddp
+replicas drift apart: "model.weight" differs between ranks 0 and 1 after step 1
+...
+hint: call the DDP wrapper itself, and not its .module
+```
+
+Each section shows a function and its report. With `fixed`, the function avoids the mistake, and the
+simulator reports nothing. `batches(seed)` gives four random batches, `step` takes one step of the
+optimizer, and `train` takes a step on each batch.
+
+[Checking training](pytorch-checks.md) has the rules, and [the other gallery](gallery.md) has hangs
+and races in C++. Without a name, the program prints this page."""
+
+
+def report_of(mistake: Callable[..., None]) -> str:
+    """Checks that the fixed function passes, and returns the error of the faulty one."""
+    compare = 1 if mistake is loss_scaled_twice else None
+    run = functools.partial(simulate, RANKS, strict=True, compare=compare)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        run(functools.partial(mistake, fixed=True))
+        try:
+            run(functools.partial(mistake, fixed=False))
+        except rankwise.Error as error:
+            return str(error)
+    raise SystemExit(f"the simulator has missed {mistake.__name__}")
+
+
 def main() -> None:
+    mistakes = {
+        name: each
+        for name, each in globals().items()
+        if inspect.isfunction(each) and "fixed" in inspect.signature(each).parameters
+    }
+    parser = argparse.ArgumentParser(description="Simulates one mistake in training, or all.")
+    parser.add_argument("name", nargs="?", choices=mistakes)
+    if name := parser.parse_args().name:
+        print(report_of(mistakes[name]))
+        return
     print(INTRODUCTION)
-    for mistake in [each for each in globals().values() if inspect.isfunction(each)]:
-        if "fixed" not in inspect.signature(mistake).parameters:
-            continue
-        compare = 1 if mistake is loss_scaled_twice else None
-        run = functools.partial(simulate, RANKS, strict=True, compare=compare)
-        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            run(functools.partial(mistake, fixed=True))
-            try:
-                run(functools.partial(mistake, fixed=False))
-            except rankwise.Error as error:
-                head, _, body = inspect.getsource(mistake).split('"""')
-                print(f"\n## {inspect.getdoc(mistake)}\n\n```python\n{head.rstrip()}{body}```")
-                print(f"\n```text\n{error}\n```")
+    for mistake in mistakes.values():
+        head, _, body = inspect.getsource(mistake).split('"""')
+        print(f"\n## {inspect.getdoc(mistake)}\n\n```python\n{head.rstrip()}{body}```")
+        print(f"\n```text\n{report_of(mistake)}\n```")
 
 
 if __name__ == "__main__":

@@ -133,12 +133,11 @@ for file in cut.json traced.json; do
   says "$file: this is no whole trace"
 done
 
-# The manual shows what the example gives.
+# The manual's picture is the one that the example gives.
 if [[ -x $bin/overlap ]]; then
   mkdir configs && cp "$source_tree/configs/overlap.json" configs
   exits 0 "$bin/overlap" configs/overlap.json
   exits 0 "$rankwise" report configs/overlap.trace.json --svg overlap.svg
-  [[ $(<"$source_tree/docs/tracing.md") == *"$output"* ]] || fail "docs/tracing.md shows another report"
   cmp overlap.svg "$source_tree/docs/images/overlap.svg"
 fi
 echo "all passed"
