@@ -190,32 +190,31 @@ list(JOIN suites "," suites)
 rankwise_test(unit.tensor unit_tests --test-suite-exclude=${suites})  # And any that is in no suite.
 
 rankwise_test_program(training_tests
-  unit/train/gpu_prediction_test.cpp unit/train/gpu_races_test.cpp
-    unit/train/layered_model.cpp unit/train/layouts_test.cpp unit/train/matrices.cpp
-    unit/train/network.cpp
+  unit/train/gpu_prediction_test.cpp unit/train/gpu_races_test.cpp unit/train/layered_model.cpp
+    unit/train/layouts_test.cpp unit/train/matrices.cpp unit/train/network.cpp
     unit/train/queued_model.cpp unit/train/queued_steps_test.cpp
     unit/train/tensors_in_flight_test.cpp
-  unit/train/checkpoint/checkpoint_damage_test.cpp unit/train/checkpoint/checkpoint_disk_test.cpp
-    unit/train/checkpoint/checkpoint_load_test.cpp unit/train/checkpoint/checkpoint_runs_test.cpp
-    unit/train/checkpoint/checkpoint_test.cpp unit/train/checkpoint/disk.cpp
-    unit/train/checkpoint/background_save_test.cpp unit/train/checkpoint/safetensors_test.cpp
-    unit/train/checkpoint/preemption_test.cpp
+  unit/train/checkpoint/background_save_test.cpp unit/train/checkpoint/checkpoint_damage_test.cpp
+    unit/train/checkpoint/checkpoint_disk_test.cpp unit/train/checkpoint/checkpoint_load_test.cpp
+    unit/train/checkpoint/checkpoint_runs_test.cpp unit/train/checkpoint/checkpoint_test.cpp
+    unit/train/checkpoint/disk.cpp unit/train/checkpoint/preemption_test.cpp
+    unit/train/checkpoint/safetensors_test.cpp
   unit/train/context_parallel/context_parallel_test.cpp
-  unit/train/data_parallel/add_experts_test.cpp unit/train/data_parallel/step_options_test.cpp
-    unit/train/data_parallel/data_parallel_test.cpp unit/train/data_parallel/experts_test.cpp
-    unit/train/data_parallel/queued_counts_test.cpp unit/train/data_parallel/sampler_test.cpp
-  unit/train/drift/drift_test.cpp
+  unit/train/data_parallel/data_parallel_test.cpp unit/train/data_parallel/sampler_test.cpp
+    unit/train/data_parallel/step_options_test.cpp
+  unit/train/drift/correct_programs_test.cpp unit/train/drift/drift_test.cpp
   unit/train/elastic/elastic_model.cpp unit/train/elastic/generations_test.cpp
     unit/train/elastic/lost_ranks_test.cpp
-  unit/train/expert_parallel/expert_parallel_test.cpp
-    unit/train/expert_parallel/mixture_test.cpp
+  unit/train/expert_parallel/expert_parallel_test.cpp unit/train/expert_parallel/mixture_test.cpp
   unit/train/optimizers/guard_test.cpp unit/train/optimizers/master_weights_test.cpp
-    unit/train/optimizers/optimizers_test.cpp
-    unit/train/optimizers/queued_update_test.cpp unit/train/optimizers/scaling_test.cpp
+    unit/train/optimizers/optimizers_test.cpp unit/train/optimizers/queued_update_test.cpp
+    unit/train/optimizers/scaling_test.cpp
   unit/train/parameters/parts_test.cpp
-  unit/train/pipeline/pipeline_gradients_test.cpp unit/train/pipeline/pipeline_test.cpp
-    unit/train/pipeline/interleaved_test.cpp unit/train/pipeline/transfer_order_test.cpp
+  unit/train/pipeline/interleaved_test.cpp unit/train/pipeline/pipeline_gradients_test.cpp
+    unit/train/pipeline/pipeline_test.cpp unit/train/pipeline/transfer_order_test.cpp
   unit/train/sharded/sharding_test.cpp
+  unit/train/step/add_experts_test.cpp unit/train/step/model_calls_test.cpp
+    unit/train/step/nested_steps_test.cpp unit/train/step/queued_counts_test.cpp
   unit/train/tensor_parallel/tensor_parallel_test.cpp)
 target_include_directories(training_tests PRIVATE unit ${PROJECT_SOURCE_DIR}/train/src)
 set(watched_disk LINKER:--wrap=write,--wrap=fsync,--wrap=rename)  # See unit/train/checkpoint/disk.hpp.

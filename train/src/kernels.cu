@@ -1,11 +1,11 @@
 // Instantiates the CUDA kernel of every job that the training library launches. A new use of
 // Elementwise needs a line here, and an entry in tests/double/kernels.cpp.
 
-#include "data_parallel/count_jobs.hpp"
 #include "expert_parallel/row_jobs.hpp"
 #include "optimizers/master_job.hpp"
 #include "optimizers/step_jobs.hpp"
 #include "optimizers/updates.hpp"
+#include "step/count_jobs.hpp"
 #include "tensor_parallel/strided_copy.hpp"
 #include "util/elementwise.hpp"
 #include "util/nonzero.hpp"

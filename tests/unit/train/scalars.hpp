@@ -34,6 +34,13 @@ inline train::Stage empty_stage() {
           .backward = [](const train::MicroBatch&) {}};
 }
 
+/// Makes an alltoall, and checks that it has met the same one on all members.
+inline void exchange_tokens(const ProcessGroup& group, int tag) {
+  const Tensor tokens = Tensor::full({group.size()}, static_cast<float>(tag));
+  group.alltoall(tokens, tokens, at(30));
+  CHECK(common_value(tokens) == tag);
+}
+
 inline ProcessGroup group_of_one(const ProcessGroup& world) { return *world.split(world.rank()); }
 
 inline constexpr std::array kZeroStages{train::Sharding::Optimizer, train::Sharding::Gradients,

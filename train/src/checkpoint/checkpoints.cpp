@@ -7,11 +7,11 @@
 
 #include <cstdio>
 
-#include "checkpoint/load_plan.hpp"
-#include "checkpoint/model_files.hpp"
-#include "checkpoint/run_folder.hpp"
-#include "checkpoint/saver.hpp"
-#include "checkpoint/state_loader.hpp"
+#include "checkpoint/folder/run_folder.hpp"
+#include "checkpoint/load/load_plan.hpp"
+#include "checkpoint/load/model_files.hpp"
+#include "checkpoint/load/state_loader.hpp"
+#include "checkpoint/save/saver.hpp"
 #include "parameters/state_checks.hpp"
 #include "util/collective_errors.hpp"
 

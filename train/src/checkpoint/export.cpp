@@ -6,9 +6,9 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include "checkpoint/checkpoint_folder.hpp"
-#include "checkpoint/reader.hpp"
-#include "checkpoint/safetensors.hpp"
+#include "checkpoint/folder/checkpoint_folder.hpp"
+#include "checkpoint/format/reader.hpp"
+#include "checkpoint/format/safetensors.hpp"
 #include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/train/checkpoints.hpp"
 

@@ -7,12 +7,12 @@
 
 #include <array>
 
-#include "data_parallel/gradient_sync.hpp"
 #include "rankwise/batch.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
 #include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/train/context_parallel.hpp"
+#include "step/gradient_sync.hpp"
 #include "util/buffer_pool.hpp"
 #include "util/queued_launches.hpp"
 

@@ -9,10 +9,7 @@
 #include <limits>
 #include <map>
 
-#include "data_parallel/accumulator.hpp"
 #include "data_parallel/buckets.hpp"
-#include "data_parallel/gradient_compression.hpp"
-#include "data_parallel/gradient_sync.hpp"
 #include "data_parallel/model_gradients.hpp"
 #include "data_parallel/ready_check.hpp"
 #include "drift/weight_check.hpp"
@@ -25,6 +22,9 @@
 #include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
+#include "step/accumulator.hpp"
+#include "step/gradient_compression.hpp"
+#include "step/gradient_sync.hpp"
 #include "util/capture.hpp"
 #include "util/elementwise.hpp"
 #include "util/queued_launches.hpp"

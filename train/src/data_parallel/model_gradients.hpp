@@ -11,8 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "data_parallel/chunk_map.hpp"
 #include "data_parallel/write_check.hpp"
+#include "step/chunk_map.hpp"
 #include "util/buffer_pool.hpp"
 
 namespace rankwise::train {

@@ -11,10 +11,10 @@
 #include <map>
 #include <vector>
 
-#include "data_parallel/micro_batch_assignment.hpp"
 #include "model_calls/member_set.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
 #include "rankwise/operation.hpp"
+#include "step/micro_batch_assignment.hpp"
 
 namespace rankwise::train {
 

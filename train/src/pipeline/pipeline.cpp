@@ -7,11 +7,11 @@
 #include <algorithm>
 #include <numeric>
 
-#include "data_parallel/gradient_sync.hpp"
 #include "pipeline/stage_order.hpp"
 #include "pipeline/stage_runner.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
 #include "rankwise/detail/util/splitmix.hpp"
+#include "step/gradient_sync.hpp"
 #include "util/capture.hpp"
 #include "util/queued_launches.hpp"
 

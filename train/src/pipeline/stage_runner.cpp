@@ -5,9 +5,9 @@
 
 #include <fmt/format.h>
 
-#include "data_parallel/step_counts.hpp"
 #include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/tensor_support.hpp"
+#include "step/step_counts.hpp"
 #include "util/capture.hpp"
 #include "util/queued_launches.hpp"
 

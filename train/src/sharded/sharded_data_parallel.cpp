@@ -10,12 +10,12 @@
 #include <deque>
 #include <set>
 
-#include "data_parallel/gradient_sync.hpp"
 #include "optimizers/scaling.hpp"
 #include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/detail/text.hpp"
 #include "sharded/access_vote.hpp"
 #include "sharded/sharding_setup.hpp"
+#include "step/gradient_sync.hpp"
 
 namespace rankwise::train {
 namespace {

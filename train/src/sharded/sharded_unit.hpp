@@ -6,10 +6,10 @@
 #include <optional>
 #include <vector>
 
-#include "data_parallel/accumulator.hpp"
-#include "data_parallel/gradient_compression.hpp"
 #include "rankwise/process_group.hpp"
 #include "sharded/flat_parameter.hpp"
+#include "step/accumulator.hpp"
+#include "step/gradient_compression.hpp"
 #include "util/buffer_pool.hpp"
 
 namespace rankwise::train {

@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "data_parallel/micro_batch_assignment.hpp"
 #include "sharded/sharded_unit.hpp"
+#include "step/micro_batch_assignment.hpp"
 
 namespace rankwise::train {
 

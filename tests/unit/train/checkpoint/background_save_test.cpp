@@ -4,7 +4,7 @@
 #include <atomic>
 #include <future>
 
-#include "checkpoint/pending_save.hpp"
+#include "checkpoint/save/pending_save.hpp"
 #include "stderr_capture.hpp"
 #include "train/checkpoint/disk.hpp"
 #include "train/checkpoint/stored.hpp"

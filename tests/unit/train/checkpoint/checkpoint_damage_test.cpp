@@ -3,7 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/files.hpp"
+#include "checkpoint/format/files.hpp"
 #include "fuzzing.hpp"
 #include "train/checkpoint/stored.hpp"
 

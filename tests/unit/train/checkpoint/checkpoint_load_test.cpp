@@ -5,7 +5,7 @@
 #include <numeric>
 #include <sstream>
 
-#include "checkpoint/load_plan.hpp"
+#include "checkpoint/load/load_plan.hpp"
 #include "train/checkpoint/stored.hpp"
 #include "train/matrices.hpp"
 

@@ -6,7 +6,7 @@
 #include <csignal>
 #include <future>
 
-#include "checkpoint/folder_lock.hpp"
+#include "checkpoint/folder/folder_lock.hpp"
 #include "source_tree.hpp"
 #include "train/checkpoint/disk.hpp"
 #include "train/checkpoint/stored.hpp"

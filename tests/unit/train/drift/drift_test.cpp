@@ -1,13 +1,11 @@
-// Tests the simulator's comparison of replicas: each cause of drift is named, correct programs
-// pass, and the check changes nothing else about a run.
+// Tests the simulator's comparison of replicas: each cause of drift is named, and the check
+// changes nothing else about a run.
 
-#include <cmath>
-#include <rankwise/kernel.hpp>
 #include <thread>
 
 #include "heap.hpp"
 #include "stderr_capture.hpp"
-#include "train/scalars.hpp"
+#include "train/drift/quadratic.hpp"
 
 namespace rankwise::test {
 namespace {
@@ -20,53 +18,12 @@ using train::GradientGuard;
 using train::Parameter;
 using train::Sgd;
 
-/// Six weights that start equal on all ranks, and are pulled towards a target.
-struct Quadratic {
-  Parameter w;
-
-  explicit Quadratic(const ProcessGroup& world, const std::string& name = "w")
-      : w(ones_named(name, 6, world.device())) {}
-
-  /// Writes the gradient for the batch with this number.
-  int backward(int batch) const {
-    const auto* values = static_cast<const float*>(w.value.data());
-    auto* gradient = static_cast<float*>(w.gradient.data());
-    for_each(Stream::current(w.value.device()), {"backward", {w.value}, {w.gradient}}, 6,
-             [=](std::int64_t i) {
-               gradient[i] = values[i] + std::sin(static_cast<float>(7 * i + batch)) / 2;
-             });
-    return 1;
-  }
-
-  void reduce(DataParallel& replicas, int step) const {
-    replicas.compute_gradients([&](int micro_batch) { return backward(10 * step + micro_batch); });
-  }
-};
-
-/// Sets each element x of a tensor of floats to `factor * x + term`.
-void rewrite(const Tensor& tensor, float factor, float term = 0) {
-  std::vector values = tensor.to_vector<float>();
-  for (float& value : values) value = factor * value + term;
-  tensor.copy_from(Tensor::from(values));
-}
-
-Config strict_world(int size, const std::string& backend = "sim") {
-  Config config = world_of(backend, size);
-  config.sim.strict = true;
-  return config;
-}
-
 /// Returns the program's finding, which must be the same on the host and on virtual GPUs.
 Caught drift_of(int size, const RankMain& program) {
   Caught error = caught<TrainingError>([&] { simulate(strict_world(size), program); });
   CHECK(caught<TrainingError>([&] { simulate(strict_world(size, "sim-virtual"), program); }).text ==
         error.text);
   return error;
-}
-
-void check_passes(int size, const RankMain& program) {
-  for (const char* backend : {"sim", "sim-virtual"})
-    CHECK_NOTHROW(simulate(strict_world(size, backend), program));
 }
 
 /// Runs in place of one rank's third step.
@@ -319,125 +276,6 @@ TEST_CASE("a step on a helper thread counts for the rank that made the optimizer
   };
   CHECK_FAILS(TrainingError, "the learning rates differ",
               simulate(strict_world(3), with_mistake(on_thread, 4)));
-}
-
-/// Averages the weights in every third step. The first `warm_up` steps reduce their gradients.
-void run_local_sgd(const ProcessGroup& world, int warm_up, bool declared) {
-  const Quadratic model(world);
-  std::optional<DataParallel> replicas;
-  if (declared) replicas.emplace(world, train::Parameters{model.w});
-  Sgd optimizer({model.w}, {.momentum = 0.5});
-  for (int step = 1; step <= 7; ++step) {
-    model.backward(10 * step + world.rank());
-    if (step <= warm_up)
-      declared ? model.reduce(*replicas, step) : world.allreduce(model.w.gradient);
-    optimizer.step();
-    world.allreduce(Tensor::full({}, 1.0F).named("loss"));
-    if (step % 3 == 0) world.allreduce(model.w.value, ReduceOp::Avg);
-  }
-}
-
-TEST_CASE("local SGD passes") {
-  for (const int warm_up : {0, 2}) {
-    for (const bool declared : {false, true})
-      check_passes(3, [=](ProcessGroup& world) { run_local_sgd(world, warm_up, declared); });
-  }
-}
-
-TEST_CASE("local SGD passes if DataParallel averages the weights") {
-  check_passes(2, [](ProcessGroup& world) {
-    const Quadratic model(world);
-    DataParallel replicas(world, {model.w});
-    Sgd optimizer({model.w});
-    for (int step = 1; step <= 5; ++step) {
-      model.backward(10 * step + world.rank());
-      optimizer.step();
-      if (step % 2 == 1) continue;
-      replicas.compute_gradients([&](int) { return model.w.gradient.copy_from(model.w.value), 1; });
-      model.w.value.copy_from(model.w.gradient);
-    }
-  });
-}
-
-TEST_CASE("experts and shards that only start equal pass") {
-  check_passes(4, [](ProcessGroup& world) {
-    const Quadratic dense(world, "dense");
-    const Quadratic expert(world, "expert");
-    const Quadratic shard(world, "shard");
-    DataParallel replicas(world, {dense.w});
-    DataParallel experts(*world.split(world.rank() % 2), {expert.w});
-    AdamW optimizer({dense.w, expert.w, shard.w});
-    for (int step = 1; step <= 4; ++step) {
-      replicas.compute_gradients([&](int batch) {
-        experts.compute_gradients([&](int) { return expert.backward(step + batch); });
-        shard.backward(step * batch);
-        return dense.backward(step + batch);
-      });
-      optimizer.step();
-    }
-  });
-}
-
-TEST_CASE("a sweep over learning rates on the same batches passes") {
-  check_passes(3, [](ProcessGroup& world) {
-    const Quadratic model(world);
-    Sgd optimizer({model.w}, {.learning_rate = 0.1 * (1 + world.rank())});
-    for (int step = 1; step <= 4; ++step) {
-      model.backward(step);
-      optimizer.step();
-      world.allreduce(Tensor::zeros({3}).named("losses"));
-    }
-  });
-}
-
-TEST_CASE("a sweep that shares only its loss passes, even while its gradients stay equal") {
-  check_passes(2, [](ProcessGroup& world) {
-    const Quadratic model(world);
-    Sgd optimizer({model.w}, {.learning_rate = 0.1 * (1 + world.rank())});
-    for (int step = 1; step <= 3; ++step) {
-      // Under an absolute error, a linear model's gradient is its input, up to the sign.
-      model.w.gradient.copy_from(Tensor::from(std::vector<float>{1, 2, 3, 4, 5, 6}));
-      optimizer.step();
-      world.allreduce(Tensor::full({}, 1.0F).named("loss"), ReduceOp::Min);
-    }
-  });
-}
-
-TEST_CASE("a rank with an optimizer of its own has not skipped the last step") {
-  check_passes(2, [](ProcessGroup& world) {
-    const Quadratic model(world);
-    DataParallel replicas(world, {model.w});
-    Sgd optimizer({model.w}, {.learning_rate = 0.5});
-    for (int step = 1; step <= 3; ++step) {
-      replicas.compute_gradients([&](int) { return increase(model.w.gradient, 1), 1; });
-      world.rank() == 0 ? optimizer.step() : rewrite(model.w.value, 1, -0.5);
-    }
-  });
-}
-
-TEST_CASE("one rank may step for all, however late it broadcasts the weights") {
-  enum class Wait { AtOnce, InNextStep, AfterNextStep };
-  for (const Wait wait : {Wait::AtOnce, Wait::InNextStep, Wait::AfterNextStep}) {
-    check_passes(2, [=](ProcessGroup& world) {
-      const Quadratic model(world);
-      DataParallel replicas(world, {model.w});
-      Sgd optimizer({model.w});
-      const ProcessGroup side = *world.split(0);
-      CommHandle broadcast;
-      for (int step = 1; step <= 3; ++step) {
-        replicas.compute_gradients([&](int) {
-          if (wait == Wait::InNextStep) broadcast.wait(Stream::current(world.device()));
-          increase(model.w.gradient, step);
-          return 1;
-        });
-        broadcast.wait();
-        if (world.rank() == 0) optimizer.step();
-        broadcast = side.ibroadcast(model.w.value, 0);
-        if (wait == Wait::AtOnce) broadcast.wait();
-      }
-      broadcast.wait();
-    });
-  }
 }
 
 /// Returns what a world prints in which three parameters drift in every step.

@@ -4,7 +4,7 @@
 #include <future>
 #include <numeric>
 
-#include "checkpoint/folder_lock.hpp"
+#include "checkpoint/folder/folder_lock.hpp"
 #include "elastic/piece_exchange.hpp"
 #include "rankwise/detail/group/elastic_member.hpp"
 #include "rankwise/detail/group/rank.hpp"
@@ -12,6 +12,7 @@
 #include "scratch.hpp"
 #include "stderr_capture.hpp"
 #include "train/checkpoint/disk.hpp"
+#include "train/checkpoint/stored.hpp"
 #include "train/elastic/elastic_model.hpp"
 
 namespace rankwise::test {
@@ -19,7 +20,6 @@ namespace {
 
 TEST_SUITE_BEGIN("elastic");
 
-namespace fs = std::filesystem;
 using train::Checkpoints;
 using train::ElasticState;
 using train::State;
@@ -60,13 +60,6 @@ void fail_world(const ProcessGroup& world) {
   if (!rank.running()) return;
   const detail::RankLock::Guard guard(rank.lock(), {.function = "the test"});
   rank.primitive().abort(std::make_exception_ptr(detail::MembershipChange("a rank is lost")));
-}
-
-std::vector<std::string> names_in(const std::string& folder) {
-  std::vector<std::string> names;
-  for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
-  std::ranges::sort(names);
-  return names;
 }
 
 TEST_CASE("an update takes effect after its world has failed or closed" *
