@@ -18,15 +18,14 @@ rankwise_library(train
   src/expert_parallel/expert_parallel.cpp src/expert_parallel/routing_plan.cpp
     src/expert_parallel/row_jobs.cpp
   src/model_calls/idle_check.cpp src/model_calls/token_exchanges.cpp
-  src/optimizers/gradient_factors.cpp src/optimizers/gradient_guard.cpp
-    src/optimizers/optimizers.cpp src/optimizers/powers.cpp src/optimizers/replica_check.cpp
-    src/optimizers/scaling.cpp src/optimizers/stepper.cpp
+  src/optimizers/gradient_guard.cpp src/optimizers/optimizers.cpp src/optimizers/powers.cpp
+    src/optimizers/replica_check.cpp src/optimizers/scaling.cpp src/optimizers/stepper.cpp
   src/parameters/gradient_status.cpp src/parameters/ownership.cpp src/parameters/parts.cpp
     src/parameters/piece_tree.cpp src/parameters/state.cpp src/parameters/trainable.cpp
   src/pipeline/pipeline.cpp src/pipeline/schedule.cpp src/pipeline/stage_order.cpp
     src/pipeline/stage_runner.cpp
-  src/sharded/flat_parameter.cpp src/sharded/sharded_data_parallel.cpp src/sharded/sharded_unit.cpp
-    src/sharded/sharding_setup.cpp
+  src/sharded/access_order.cpp src/sharded/flat_parameter.cpp src/sharded/sharded_data_parallel.cpp
+    src/sharded/sharded_unit.cpp src/sharded/sharding_setup.cpp
   src/step/accumulator.cpp src/step/added_experts.cpp src/step/chunk_map.cpp
     src/step/gradient_compression.cpp src/step/gradient_sync.cpp src/step/micro_batch_assignment.cpp
     src/step/model_calls.cpp src/step/nested_steps.cpp src/step/replicas.cpp

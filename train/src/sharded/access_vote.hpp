@@ -73,7 +73,7 @@ class AccessVote {
 
   /// Ends the voting, if there is one. The other members learn that in their next vote.
   void stop(const CallSite& site) { vote({kNone, true, false}, site); }
-  /// Ends the voting without a call, where all members do so or the step has failed.
+  /// Ends the voting without a call, where all members do so.
   void abandon() noexcept { group_.reset(); }
 
  private:

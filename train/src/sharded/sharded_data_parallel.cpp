@@ -1,19 +1,16 @@
-// Implements ShardedDataParallel by deciding when each unit is gathered and reduced. The order of a
-// step's accesses to the units is fixed before the step begins. A member makes the collective calls
-// of every access even if its model skips that unit, so members may take different paths through
-// the model.
+// Implements ShardedDataParallel. It gathers and reduces each unit when the step's AccessOrder
+// reaches it, and prefetches the units that follow.
 
 #include "rankwise/train/sharded_data_parallel.hpp"
 
 #include <fmt/format.h>
 
-#include <deque>
 #include <set>
 
 #include "optimizers/scaling.hpp"
 #include "rankwise/detail/scope_exit.hpp"
 #include "rankwise/detail/text.hpp"
-#include "sharded/access_vote.hpp"
+#include "sharded/access_order.hpp"
 #include "sharded/sharding_setup.hpp"
 #include "step/gradient_sync.hpp"
 
@@ -86,13 +83,9 @@ class ShardSync : public detail::GradientSync {
     // A pipeline's forward pass has no backward accesses. A fused loss takes the unit's forward
     // access instead, or shares it with the forward() just before.
     const bool fused = backward && !pass().backward;
-    const bool is_open = open_ && accesses_[next_ - 1] == UnitAccess{unit, false};
-    if (!fused || !is_open || lent_) open_access(find_access({unit, backward && !fused}, call));
-    {
-      const detail::ScopedValue lent(lent_, true);
-      lend(state, backward, use, call.site);
-    }
-    close_unless_deferred();
+    if (!fused || !order_->is_open({unit, false}) || order_->lent_unit())
+      order_->open(find_access({unit, backward && !fused}, call));
+    order_->lend([&] { lend(state, backward, use, call.site); });
   }
 
   std::size_t bytes() const {
@@ -114,14 +107,6 @@ class ShardSync : public detail::GradientSync {
     ChunkSet chunks{1, true};
   };
 
-  /// One planned use of a unit that is not resident, in a forward or a backward pass.
-  struct UnitAccess {
-    std::size_t unit;
-    bool backward;
-
-    bool operator==(const UnitAccess&) const = default;
-  };
-
   void begin_step(const StepPlan& plan) override {
     for (const UnitState& state : units_) state.unit.check_masters(step_name(), site());
     resources_.launches_at_once = queued();
@@ -130,43 +115,40 @@ class ShardSync : public detail::GradientSync {
       state.chunks = chunks().join(state.parameter_indices);
       if (state.unit.declaration().resident) state.unit.gather(site());
     }
-    for (const StepPass& pass : plan.passes) plan_accesses(pass);
+    order_.emplace(
+        group_, site(), [this](std::size_t index) { open_access(index); },
+        [this](const UnitAccess& access) { close_access(access); });
+    for (const StepPass& pass : plan.passes) order_->add_pass(accesses_of(pass));
     // Prefetching starts now, because the later stages of a pipeline wait long for their
     // first pass. ZeRO 1 and 2 will hold all weights anyway, so those stages gather all meanwhile.
     const bool gathers_all =
         options_.sharding != Sharding::Weights && plan.stages && plan.stages->size() > 1;
-    gather_until(gathers_all ? accesses_.size() : options_.prefetch);
+    gather_until(gathers_all ? order_->accesses().size() : options_.prefetch);
   }
 
-  void plan_accesses(const StepPass& pass) {
+  std::vector<UnitAccess> accesses_of(const StepPass& pass) const {
+    std::vector<UnitAccess> accesses;
     const auto add = [&](std::size_t unit, bool backward) {
       if (!units_[unit].unit.declaration().resident && units_[unit].chunks.has(pass.chunk))
-        accesses_.push_back({unit, backward});
+        accesses.push_back({unit, backward});
     };
     for (std::size_t u = 0; pass.forward && u < units_.size(); ++u) add(u, false);
     for (std::size_t u = units_.size(); pass.backward && u-- > 0;) add(u, true);
-    pass_ends_.push_back(accesses_.size());
+    return accesses;
   }
 
+  // A vote makes the host wait, so in a queued step the members must skip units alike. Idle members
+  // cannot do that.
   void begin_pass() override {
-    pass_end_ = pass_ends_.front();
-    pass_ends_.pop_front();
-    pass_has_accesses_ = next_ < pass_end_;
-    // A vote makes the host wait, so in a queued step the members must skip units alike. Idle
-    // members cannot do that.
-    defers_reductions_ = is_experts() && pass_has_accesses_ && group_.size() > 1 &&
-                         (!queued() || has_idle_members());
-    if (defers_reductions_) vote_.start(group_, detail::global_ranks(group_));
+    order_->begin_pass(is_experts() && group_.size() > 1 && (!queued() || has_idle_members()));
   }
 
   void catch_up_with_pass() override {
     if (is_experts()) {
       before_dense_calls();
-      vote_.abandon();
+      order_->abandon_vote();
     }
-    vote_.stop(site());
-    skip_until(pass_end_);
-    close_access();
+    order_->finish_pass();
   }
 
   void end_pass() override {
@@ -190,13 +172,10 @@ class ShardSync : public detail::GradientSync {
       state.pending_accesses = 0;
       state.used_rounds.clear();
     }
-    accesses_.clear();
-    pass_ends_.clear();
-    next_ = gathered_ = pass_end_ = 0;
-    open_ = false;
+    order_.reset();
+    gathered_ = 0;
     reducing_.clear();
     resources_.launches_at_once = false;
-    vote_.abandon();
   }
 
   void divide_sums(const Tensor& samples, const CallSite& at) override {
@@ -208,38 +187,13 @@ class ShardSync : public detail::GradientSync {
   void before_model_collective(const ModelGroup& group, const Operation& call) override {
     if (in_inner_step()) return;
     // With two parts, begin_pass() has decided who votes.
-    if (has_two_parts()) return skip_for_others();
-    if (queued() && group.busier.empty()) return vote_.stop(site());
-    if (!vote_.is_among(group.shared)) vote_.stop(site());
-    skip_for_others();
-    if (!pass_has_accesses_ || vote_.is_among(group.shared)) return;
-    vote_.start(group_, group.shared);
-    // A member that has skipped a unit must not start its reduction before a collective that the
-    // others make within the unit's callback.
-    defers_reductions_ = true;
-    if (call.kind == CallKind::AllToAll && group.busier.empty()) catch_up();
+    if (has_two_parts()) return order_->skip_for_others();
+    if (queued() && group.busier.empty()) return order_->stop_vote();
+    order_->vote_among(group, call);
   }
 
-  /// Makes the calls of the accesses that other members want before the model's next collective.
-  void skip_for_others() {
-    while (const std::optional<std::size_t> wanted = vote_.before_collective(!lent_, site()))
-      skip_until(*wanted + 1);
-  }
-
-  void before_dense_calls() override {
-    while (const std::optional<std::size_t> wanted = vote_.before_dense_calls(!lent_, site()))
-      skip_until(*wanted + 1);
-  }
-
-  /// Makes the calls of the accesses that another member has made before the voting began.
-  void catch_up() {
-    const std::uint64_t furthest = vote_.furthest(2 * next_ + (open_ ? 0 : 1), site());
-    if (lent_) return;
-    skip_until(furthest / 2);
-    if (furthest % 2 == 1) close_access();
-  }
-
-  void before_inner_step() override { vote_.stop(site()); }
+  void before_dense_calls() override { order_->skip_before_dense_calls(); }
+  void before_inner_step() override { order_->stop_vote(); }
 
   void use_outside_step(UnitState& state, const Use& use, const detail::HelperCall& call) {
     state.unit.check_masters(call.name, call.site);
@@ -268,16 +222,14 @@ class ShardSync : public detail::GradientSync {
     return fmt::format("unit {} ({})", unit, detail::quote(units_[unit].unit.declaration().name));
   }
 
-  /// Returns the index in `accesses_` of the wanted access. Throws a UsageError unless it is still
+  /// Returns the index of the wanted access. Throws a UsageError unless it is still
   /// to come in the current pass.
   std::size_t find_access(const UnitAccess& wanted, const detail::HelperCall& call) const {
-    if (lent_) {
+    if (const std::optional<std::size_t> lent = order_->lent_unit()) {
       call.refuse(fmt::format("{} is wanted while {} is lent; join them, or make one resident",
-                              name_of(wanted.unit), name_of(accesses_[next_ - 1].unit)));
+                              name_of(wanted.unit), name_of(*lent)));
     }
-    for (std::size_t at = next_; at < pass_end_; ++at) {
-      if (accesses_[at] == wanted) return at;
-    }
+    if (const std::optional<std::size_t> index = order_->find(wanted)) return *index;
     call.refuse(fmt::format(
         "{} is out of order. A forward pass takes units once and in rising order, and a backward "
         "pass then in falling order; a resident unit may come at any time{}",
@@ -287,51 +239,26 @@ class ShardSync : public detail::GradientSync {
                           "forward() has just had, or a later one"));
   }
 
-  /// Opens the access at index `at`, after the collective calls of those that the model skipped.
-  void open_access(std::size_t at) {
-    for (std::optional<std::size_t> wanted;
-         (wanted = vote_.before_access(at, site())) && *wanted < at;)
-      skip_until(*wanted + 1);
-    skip_until(at);
-    open_next_access();
-  }
-
-  void skip_until(std::size_t end) {
-    while (next_ < std::min(end, pass_end_)) {
-      open_next_access();
-      close_unless_deferred();
-    }
-  }
-
-  /// Closes the access that is open, and waits for the values of the next.
-  void open_next_access() {
-    close_access();
+  void open_access(std::size_t index) {
     announce_calls();
-    gather_until(next_ + 1 + options_.prefetch);
-    units_[accesses_[next_++].unit].unit.wait_for_values(site());
-    open_ = true;
+    gather_until(index + 1 + options_.prefetch);
+    units_[order_->accesses()[index].unit].unit.wait_for_values(site());
   }
 
-  void close_unless_deferred() {
-    if (accesses_[next_ - 1].backward && !defers_reductions_) close_access();
-  }
-
-  /// Frees the values of the open access, if there is one, and starts its reduction.
-  void close_access() {
-    if (!std::exchange(open_, false)) return;
-    const auto [unit, backward] = accesses_[next_ - 1];
-    UnitState& state = units_[unit];
+  void close_access(const UnitAccess& access) {
+    UnitState& state = units_[access.unit];
     if (--state.pending_accesses == 0 && options_.sharding == Sharding::Weights)
       state.unit.free_values(site());
-    if (!backward) return;
+    if (!access.backward) return;
     announce_calls();
     end_backward(state);
   }
 
   /// Starts the allgathers of all accesses before index `end`.
   void gather_until(std::size_t end) {
-    for (; gathered_ < std::min(end, accesses_.size()); ++gathered_) {
-      UnitState& state = units_[accesses_[gathered_].unit];
+    const std::vector<UnitAccess>& accesses = order_->accesses();
+    for (; gathered_ < std::min(end, accesses.size()); ++gathered_) {
+      UnitState& state = units_[accesses[gathered_].unit];
       ++state.pending_accesses;
       state.unit.gather(site());
     }
@@ -363,16 +290,8 @@ class ShardSync : public detail::GradientSync {
   ShardResources resources_;
   std::vector<UnitState> units_;
 
-  std::vector<UnitAccess> accesses_;   // All accesses of the step, in order.
-  std::size_t next_ = 0;               // The index of the next access to run.
-  std::size_t gathered_ = 0;           // The index of the next access to gather for.
-  std::size_t pass_end_ = 0;           // The index after the last access of the current pass.
-  std::deque<std::size_t> pass_ends_;  // The same for each later pass.
-  bool pass_has_accesses_ = false;
-  bool open_ = false;  // Whether the access before `next_` has not been closed.
-  bool lent_ = false;  // Whether its callback is running.
-  AccessVote vote_;
-  bool defers_reductions_ = false;  // Whether a backward access stays open until the next access.
+  std::optional<AccessOrder> order_;    // It exists only during a step.
+  std::size_t gathered_ = 0;            // The index of the next access to gather for.
   std::vector<ShardedUnit*> reducing_;  // The units whose reductions are in flight.
 };
 
