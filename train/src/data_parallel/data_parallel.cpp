@@ -17,6 +17,7 @@
 #include "optimizers/updates.hpp"
 #include "parameters/trainable.hpp"
 #include "rankwise/batch.hpp"
+#include "rankwise/detail/group/elastic_member.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
 #include "rankwise/detail/local_access.hpp"
 #include "rankwise/detail/scope_exit.hpp"
@@ -57,9 +58,13 @@ class BucketSync : public detail::GradientSync {
  public:
   BucketSync(const ProcessGroup& group, const Parameters& parameters, DataParallelOptions options,
              const CallSite& at)
-      : GradientSync(
-            group, {group.size(), options.micro_batches, options.tree_order, options.context_size},
-            options.separate_model, "allreduce"),
+      : GradientSync(group,
+                     {.members = group.size(),
+                      .micro_batches = options.micro_batches,
+                      .tree_order = options.tree_order,
+                      .context_size = options.context_size,
+                      .elastic = detail::elastic_member_of(group) != nullptr},
+                     options.separate_model, "allreduce"),
         terms_(static_cast<int>(assignment().micro_batches.size())),
         tree_order_(options.tree_order),
         check_every_(options.check_every),

@@ -6,6 +6,7 @@
 
 #include "parameters/trainable.hpp"
 #include "rankwise/detail/driver.hpp"
+#include "rankwise/detail/group/elastic_member.hpp"
 #include "rankwise/detail/group/exact_reductions.hpp"
 #include "rankwise/groups.hpp"
 #include "rankwise/object.hpp"
@@ -56,9 +57,13 @@ AssignmentOptions assignment_options_of(const ProcessGroup& group, const Shardin
     throw UsageError(
         "with accumulate_in_place the model orders the sums, so tree_order cannot hold");
   const int shard_size = options.shard_size == 0 ? group.size() : options.shard_size;
-  return {group.size(),       options.micro_batches,
-          options.tree_order, options.context_size,
-          shard_size,         options.sharding != Sharding::Optimizer && shard_size > 1};
+  return {.members = group.size(),
+          .micro_batches = options.micro_batches,
+          .tree_order = options.tree_order,
+          .context_size = options.context_size,
+          .shard_size = shard_size,
+          .reduces_each_round = options.sharding != Sharding::Optimizer && shard_size > 1,
+          .elastic = detail::elastic_member_of(group) != nullptr};
 }
 
 ShardResources make_resources(const ProcessGroup& group, const std::vector<Unit>& units,

@@ -32,8 +32,15 @@ void require_sizes(const AssignmentOptions& options) {
   for (const auto& [name, size] : {std::pair("context_size", options.context_size),
                                    std::pair("shard_size", options.shard_size)}) {
     if (size >= 1 && options.members % size == 0) continue;
-    throw UsageError(fmt::format("{} is {}, but must divide the group's {} members", name, size,
-                                 options.members));
+    std::string text = fmt::format("{} is {}, but must divide the group's {} members", name, size,
+                                   options.members);
+    if (options.elastic && size > 1 && size < options.members) {
+      text += fmt::format(
+          "\nhint: an elastic job's size changes, so train on the group that without_spares(world, "
+          "{}) returns",
+          size);
+    }
+    throw UsageError(text);
   }
   if (options.shard_size % options.context_size != 0 &&
       options.context_size % options.shard_size != 0) {

@@ -20,6 +20,8 @@ struct AssignmentOptions {
   /// Whether those members sum among themselves after each round. Otherwise each first sums all its
   /// own micro-batches.
   bool reduces_each_round = false;
+  /// Whether the group is in an elastic job, where a loss may leave a size that does not divide.
+  bool elastic = false;
 
   int contexts() const { return members / context_size; }
   int total_micro_batches() const { return micro_batches == 0 ? contexts() : micro_batches; }

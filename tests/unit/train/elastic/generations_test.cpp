@@ -239,6 +239,21 @@ TEST_CASE("ElasticState refuses what it could not restore") {
   });
 }
 
+TEST_CASE("only in an elastic job does a size that does not divide suggest without_spares") {
+  const RankMain shard_by_two = [](ProcessGroup& world) {
+    train::ShardedDataParallel(world, {}, nullptr, {.shard_size = 2});
+  };
+  const RankMain contexts_of_two = [](ProcessGroup& world) {
+    train::DataParallel(world, {}, {.context_size = 2});
+  };
+  for (const RankMain& program : {shard_by_two, contexts_of_two}) {
+    CHECK_FAILS(UsageError, "without_spares(world, 2)",
+                ScriptedJob().generation({0, 1, 2}, program));
+    const Caught plain = caught<UsageError>([&] { simulate(3, program); });
+    CHECK(plain.text.ends_with("is 2, but must divide the group's 3 members"));
+  }
+}
+
 TEST_CASE("under run(), ElasticState resumes, and makes no call of its own") {
   const Scratch scratch;
   for (const std::int64_t start : {0, 1}) {
