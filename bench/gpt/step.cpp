@@ -35,15 +35,6 @@ struct Way {
   train::AdamW optimizer;
 };
 
-Tensor initial_values(const gpt::Weight& weight) {
-  Tensor values = Tensor::zeros(weight.whole);
-  Random random = Random().keyed(weight.name);
-  const bool is_gain = weight.whole.size() == 1 && weight.name.ends_with(".weight");
-  for (float& x : values.values<float>())
-    x = is_gain ? 1 : static_cast<float>(0.07 * (random.uniform() - 0.5));
-  return values;
-}
-
 /// Runs the modules on plain tensors, with no Replicas and no Pipeline.
 Way alone(const ProcessGroup& self, const gpt::Sizes& sizes, const gpt::Batch& batch) {
   const auto modules = gpt::modules_of(sizes, gpt::Layout(self, {}), 0, 1);
@@ -52,7 +43,8 @@ Way alone(const ProcessGroup& self, const gpt::Sizes& sizes, const gpt::Batch& b
   for (const gpt::Module& module : modules) {
     if (lent.contains(module.name)) continue;
     for (const gpt::Weight& weight : module.weights) {
-      all.push_back({weight.name, initial_values(weight), Tensor::zeros(weight.whole)});
+      all.push_back({weight.name, gpt::initial_values(self, sizes.width, weight),
+                     Tensor::zeros(weight.whole)});
       lent[module.name].push_back(all.back());
     }
   }
@@ -77,7 +69,7 @@ Way along(const char* axis, const ProcessGroup& world, const gpt::Sizes& sizes,
           const gpt::Batch& batch) {
   gpt::Settings settings;
   settings.micro_batches = world.size();
-  settings.initial = initial_values;
+  settings.initial = std::bind_front(gpt::initial_values, world, sizes.width);
   const auto model =
       std::make_shared<gpt::Model>(sizes, gpt::Layout(world, {{axis, -1}}), settings);
   return {axis, world, model->replicas().parameters(),

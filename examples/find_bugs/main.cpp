@@ -18,12 +18,12 @@
 
 namespace {
 
-struct Exhibit {
+struct Mistake {
   std::string_view name;
   void (*run)(bool fixed);
 };
 
-constexpr std::array<Exhibit, 22> kGallery{{{"both_send_first", both_send_first},
+constexpr std::array<Mistake, 22> kGallery{{{"both_send_first", both_send_first},
                                             {"ring_of_receives", ring_of_receives},
                                             {"uneven_batches", uneven_batches},
                                             {"crossed_groups", crossed_groups},
@@ -46,18 +46,18 @@ constexpr std::array<Exhibit, 22> kGallery{{{"both_send_first", both_send_first}
                                             {"early_synchronize", early_synchronize},
                                             {"out_of_memory", out_of_memory}}};
 
-std::optional<std::string> error_of(const Exhibit& exhibit, bool fixed) {
+std::optional<std::string> error_of(const Mistake& mistake, bool fixed) {
   try {
-    exhibit.run(fixed);
+    mistake.run(fixed);
     return std::nullopt;
   } catch (const rankwise::Error& error) {
     return error.what();
   }
 }
 
-bool show(const Exhibit& exhibit) {
-  const std::optional<std::string> found = error_of(exhibit, /*fixed=*/false);
-  const std::optional<std::string> left = error_of(exhibit, /*fixed=*/true);
+bool show(const Mistake& mistake) {
+  const std::optional<std::string> found = error_of(mistake, /*fixed=*/false);
+  const std::optional<std::string> left = error_of(mistake, /*fixed=*/true);
   fmt::print("{}\n", found.value_or("The mistake went unnoticed."));
   if (left) fmt::print("The fix does not work: {}\n", *left);
   return found && !left;
@@ -68,17 +68,17 @@ bool show(const Exhibit& exhibit) {
 int main(int argc, char** argv) try {
   if (argc == 1) {
     bool all_good = true;
-    for (const Exhibit& exhibit : kGallery) {
-      fmt::print("== {}\n", exhibit.name);
-      all_good = show(exhibit) && all_good;
+    for (const Mistake& mistake : kGallery) {
+      fmt::print("== {}\n", mistake.name);
+      all_good = show(mistake) && all_good;
       fmt::print("\n");
     }
     return all_good ? 0 : 1;
   }
-  const auto* exhibit = std::ranges::find(kGallery, argv[1], &Exhibit::name);
-  if (argc == 2 && exhibit != kGallery.end()) return show(*exhibit) ? 0 : 1;
+  const auto* mistake = std::ranges::find(kGallery, argv[1], &Mistake::name);
+  if (argc == 2 && mistake != kGallery.end()) return show(*mistake) ? 0 : 1;
   fmt::print(stderr, "usage: find_bugs [NAME], where NAME is one of:\n");
-  for (const Exhibit& known : kGallery) fmt::print(stderr, "  {}\n", known.name);
+  for (const Mistake& known : kGallery) fmt::print(stderr, "  {}\n", known.name);
   return 2;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "find_bugs: %s\n", error.what());

@@ -24,16 +24,17 @@ void require_suitable(const Sizes& sizes, const Layout& layout, const Settings& 
     throw std::runtime_error(
         fmt::format("{} heads are too few for {} ranks of \"tp\"", sizes.heads, mesh["tp"].size()));
   }
+  if (mesh["ep"].size() == 1) return;
+
   // A rank without a micro-batch would be missing from its experts' alltoalls.
-  if (mesh["ep"].size() > 1 && settings.tree_order &&
-      !std::has_single_bit(static_cast<unsigned>(mesh["fsdp"].size()))) {
+  if (settings.tree_order && !std::has_single_bit(static_cast<unsigned>(mesh["fsdp"].size()))) {
     throw std::runtime_error(
         "with experts on several ranks, \"fsdp\" must be a power of two, or --tree-order off");
   }
   const int ranks = layout.dense_replicas.size() / mesh["cp"].size();
   const auto each = static_cast<unsigned>(settings.micro_batches / ranks);
   const bool is_even = settings.micro_batches % ranks == 0;
-  if (mesh["ep"].size() > 1 && !(is_even && (std::has_single_bit(each) || !settings.tree_order))) {
+  if (!is_even || (settings.tree_order && !std::has_single_bit(each))) {
     throw std::runtime_error(fmt::format(
         "with experts on several ranks, --micro-batches must be {} times a {}, but it is {}", ranks,
         settings.tree_order ? "power of two" : "whole number", settings.micro_batches));
@@ -133,10 +134,7 @@ std::int64_t Model::compute_gradients(const std::function<Batch(int)>& batch_of)
       if (!is_first) b.input_gradient.copy_from(dx);
     };
     for (const Module& module : chunk) {
-      for (const Weight& weight : module.weights) {
-        if (std::ranges::count(stage.parameters, weight.name) == 0)
-          stage.parameters.push_back(weight.name);
-      }
+      for (const Weight& weight : module.weights) stage.parameters.push_back(weight.name);
     }
   }
   return pipeline_.compute_gradients(replicas(), stages);

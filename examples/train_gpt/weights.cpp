@@ -2,6 +2,9 @@
 
 #include "weights.hpp"
 
+#include <cmath>
+#include <rankwise/random.hpp>
+
 namespace gpt {
 namespace {
 
@@ -21,6 +24,17 @@ train::Unit unit_of(const Module& module, const train::TensorParallel& tp, rankw
 }
 
 }  // namespace
+
+Tensor initial_values(const rankwise::ProcessGroup& group, std::int64_t width,
+                      const Weight& weight) {
+  if (weight.name.ends_with(".bias")) return Tensor::zeros(weight.whole);
+  Tensor values = Tensor::full(weight.whole, 1.0F);
+  if (weight.whole.size() == 1) return values;  // It is a norm's.
+  rankwise::Random random = keyed_random(group, weight.name);
+  const double deviation = 0.02 * std::sqrt(768.0 / static_cast<double>(width));
+  for (float& x : values.values<float>()) x = static_cast<float>(deviation * random.normal());
+  return values;
+}
 
 Weights::Weights(const std::vector<Module>& modules, const rankwise::ProcessGroup& group,
                  const Layout& layout, const Settings& settings) {

@@ -21,6 +21,10 @@ struct Settings {
   std::function<Tensor(const Weight&)> initial;
 };
 
+/// Returns a weight's first values, which depend only on its name and on the config's seed.
+Tensor initial_values(const rankwise::ProcessGroup& group, std::int64_t width,
+                      const Weight& weight);
+
 class Weights {
  public:
   using Use = rankwise::train::ShardedDataParallel::Use;

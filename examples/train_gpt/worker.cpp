@@ -4,7 +4,6 @@
 
 #include <fmt/format.h>
 
-#include <cmath>
 #include <rankwise/rankwise.hpp>
 
 #include "files.hpp"
@@ -16,17 +15,6 @@ namespace {
 
 using rankwise::DType;
 using rankwise::ProcessGroup;
-
-/// Returns a weight's first values, which depend only on its name and on the config's seed.
-Tensor initial_values(const ProcessGroup& group, std::int64_t width, const Weight& weight) {
-  if (weight.name.ends_with(".bias")) return Tensor::zeros(weight.whole);
-  Tensor values = Tensor::full(weight.whole, 1.0F);
-  if (weight.whole.size() == 1) return values;  // It is a norm's.
-  rankwise::Random random = keyed_random(group, weight.name);
-  const double deviation = 0.02 * std::sqrt(768.0 / static_cast<double>(width));
-  for (float& x : values.values<float>()) x = static_cast<float>(deviation * random.normal());
-  return values;
-}
 
 Settings settings_of(const ProcessGroup& group, const Layout& layout, const Job& job) {
   const Options& options = job.options;
