@@ -28,8 +28,8 @@ Tensor own_host_copy(const Tensor& tensor) {
 
 }  // namespace
 
-StateKeeper::StateKeeper(const detail::HelperCall& call, State state,
-                         std::shared_ptr<MemberRecord> record)
+ElasticState::StateKeeper::StateKeeper(const detail::HelperCall& call, State state,
+                                       std::shared_ptr<MemberRecord> record)
     : state_(std::move(state)),
       record_(std::move(record)),
       is_simulated_(detail::is_simulated(call.group)) {
@@ -44,7 +44,7 @@ StateKeeper::StateKeeper(const detail::HelperCall& call, State state,
   }
 }
 
-StateKeeper::~StateKeeper() {
+ElasticState::StateKeeper::~StateKeeper() {
   if (!committed_) return;
   try {
     committed_->pieces = copy_to_host();
@@ -55,7 +55,7 @@ StateKeeper::~StateKeeper() {
   record_->kept = std::move(committed_);
 }
 
-std::map<std::string, KeptPiece> StateKeeper::copy_to_host() const {
+std::map<std::string, KeptPiece> ElasticState::StateKeeper::copy_to_host() const {
   for (const Stream& stream : streams_) stream.synchronize();
   std::map<std::string, KeptPiece> pieces;
   for (const Followed& one : followed_) {
@@ -65,7 +65,7 @@ std::map<std::string, KeptPiece> StateKeeper::copy_to_host() const {
   return pieces;
 }
 
-void StateKeeper::require_unchanged(const detail::HelperCall& call) const {
+void ElasticState::StateKeeper::require_unchanged(const detail::HelperCall& call) const {
   if (!is_simulated_ || !committed_) return;
   for (const Followed& one : followed_) {
     if (one.copy || simulated_hash(one.elements) == one.hash) continue;
@@ -77,8 +77,8 @@ void StateKeeper::require_unchanged(const detail::HelperCall& call) const {
   }
 }
 
-void StateKeeper::run_update(const std::function<void()>& update, std::int64_t step,
-                             const CallSite& site) {
+void ElasticState::StateKeeper::run_update(const std::function<void()>& update, std::int64_t step,
+                                           const CallSite& site) {
   record_->kept.reset();
   committed_ = {.step = step, .is_torn = true};
   update();

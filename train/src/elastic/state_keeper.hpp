@@ -12,7 +12,7 @@
 #include "parameters/parts.hpp"
 #include "rankwise/detail/helpers/helper_call.hpp"
 #include "rankwise/stream.hpp"
-#include "rankwise/train/state.hpp"
+#include "rankwise/train/elastic_state.hpp"
 
 namespace rankwise::train {
 
@@ -40,7 +40,7 @@ struct MemberRecord {
 
 /// Follows a State through the commits of one generation. From its first commit on, it stands for
 /// the member's kept state, and its destructor fills that in.
-class StateKeeper {
+class ElasticState::StateKeeper {
  public:
   /// Allocates a copy of each entry that may change between two commits.
   StateKeeper(const detail::HelperCall& call, State state, std::shared_ptr<MemberRecord> record);

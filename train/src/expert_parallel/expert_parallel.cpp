@@ -15,6 +15,16 @@
 #include "util/capture.hpp"
 
 namespace rankwise::train {
+namespace {
+
+/// Returns why `rows` cannot hold the rows of this member's experts, or an empty string if it can.
+std::string why_not_rows(const detail::RoutingPlan& plan, const Tensor& rows) {
+  if (rows.shape().size() > 0 && rows.shape()[0] == plan.rows()) return "";
+  return fmt::format("`rows` is {}, but the routing gives this member's experts {} rows",
+                     to_string(rows), plan.rows());
+}
+
+}  // namespace
 
 /// One call that moves rows between a member's own tensor and the experts' rows.
 class ExpertParallel::Exchange {
@@ -78,10 +88,7 @@ class ExpertParallel::Exchange {
   }
 
   void require_shapes(const Tensor& own, const Tensor& rows) const {
-    if (rows.shape().size() == 0 || rows.shape()[0] != plan_.rows()) {
-      call_.refuse(fmt::format("`rows` is {}, but the routing gives this member's experts {} rows",
-                               to_string(rows), plan_.rows()));
-    }
+    if (const std::string reason = why_not_rows(plan_, rows); !reason.empty()) call_.refuse(reason);
     const bool per_token = entry_ == Entry::Token;
     const Shape row = rows.shape().row();
     const Shape wanted =
@@ -145,11 +152,8 @@ Tensor Routing::rows_of(int local_expert, const Tensor& rows) const {
         "rows_of: there is no local expert {}. The routing has {} on this member, counted from 0",
         local_expert, experts));
   }
-  if (rows.shape().size() == 0 || rows.shape()[0] != plan_->rows()) {
-    throw UsageError(
-        fmt::format("rows_of: `rows` is {}, but the routing gives this member's experts {} rows",
-                    to_string(rows), plan_->rows()));
-  }
+  if (const std::string reason = why_not_rows(*plan_, rows); !reason.empty())
+    throw UsageError("rows_of: " + reason);
   const Rows& starts = plan_->expert_starts();
   return rows.slice(starts[local_expert], starts[local_expert + 1]);
 }

@@ -14,7 +14,6 @@
 #include <tuple>
 
 #include "drift/watches.hpp"
-#include "optimizers/gradient_factors.hpp"
 #include "optimizers/replica_check.hpp"
 #include "optimizers/scaling.hpp"
 #include "optimizers/step_jobs.hpp"
@@ -47,8 +46,7 @@ GradientGuard::GradientGuard(ProcessGroup group, const Parameters& parameters, G
                              CallSite site)
     : group_(std::move(group)),
       options_(options),
-      statuses_(detail::GradientStatusTable::of_this_thread()),
-      factors_(detail::GradientFactorTable::of_this_thread()) {
+      statuses_(detail::GradientStatusTable::of_this_thread()) {
   const detail::HelperCall call("GradientGuard", group_, std::move(site));
   const std::string settings = fmt::format(
       "max_norm {}, loss_scale {} and growth_interval {}", options.max_norm,
@@ -170,7 +168,7 @@ std::vector<Tensor> GradientGuard::optimizers_factors(const detail::HelperCall& 
           "place, so the optimizer must apply the factor; but {}",
           detail::quote((*names_)[i]), to_string(gradient.dtype()), reason));
     };
-    const auto found = factors_->find(gradient);
+    const auto found = statuses_->factors_of(gradient);
     if (found.empty()) {
       refuse(
           "no Sgd or AdamW holds that gradient\nhint: make the optimizer first, from the same "

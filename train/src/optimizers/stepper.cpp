@@ -32,11 +32,6 @@ T* address_unless_empty(const Tensor& tensor) {
   return tensor.numel() == 0 ? nullptr : static_cast<T*>(tensor.data());
 }
 
-Tensor scalar_at(const Tensor& numbers, std::size_t index) {
-  const auto row = static_cast<std::int64_t>(index);
-  return numbers.slice(row, row + 1).reshape({});
-}
-
 }  // namespace
 
 Stepper::Stepper(const train::Parameters& parameters, std::size_t update_bytes,
@@ -68,8 +63,8 @@ void Stepper::offer_factor(std::size_t index, const CallSite& site) {
   const train::Parameter& parameter = parameters_[index];
   offered_factors_.push_back(std::make_shared<GradientFactor>(
       GradientFactor{.gradient = train::without_padding(parameter.gradient, parameter.part),
-                     .factor = scalar_at(memory.next_factors, index)}));
-  GradientFactorTable::of_this_thread()->add(offered_factors_.back());
+                     .factor = train::scalar_at(memory.next_factors, index)}));
+  statuses_->add_factor(offered_factors_.back());
 }
 
 std::vector<Device> Stepper::devices() const {
@@ -79,12 +74,12 @@ std::vector<Device> Stepper::devices() const {
 }
 
 Tensor Stepper::steps(std::size_t index) const {
-  return scalar_at(memories_[memory_of_[index]].steps, index);
+  return train::scalar_at(memories_[memory_of_[index]].steps, index);
 }
 
 Tensor Stepper::gradient_factor(std::size_t index) const {
   if (!is_scaled_by_optimizer(parameters_[index].gradient)) return {};
-  return scalar_at(memories_[memory_of_[index]].factors, index);
+  return train::scalar_at(memories_[memory_of_[index]].factors, index);
 }
 
 void Stepper::set_learning_rate(double rate, const CallSite& site) {

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "drift/watches.hpp"
-#include "optimizers/gradient_factors.hpp"
 #include "optimizers/step_jobs.hpp"
 #include "parameters/gradient_status.hpp"
 #include "rankwise/detail/group/failure_check.hpp"
@@ -93,7 +92,7 @@ class Stepper {
   Tensor queue_failure_flag() const;
 
   train::Parameters parameters_;
-  std::shared_ptr<const GradientStatusTable> statuses_ = GradientStatusTable::of_this_thread();
+  std::shared_ptr<GradientStatusTable> statuses_ = GradientStatusTable::of_this_thread();
   FailureCheck failure_check_;
   std::vector<DeviceMemory> memories_;
   std::vector<std::size_t> memory_of_;  // For each parameter, an index into memories_.

@@ -1,5 +1,5 @@
-// Implements GradientStatusTable. It has entries only for gradients that are unused, unfinished or
-// tied, or that come from a queued step.
+// Implements GradientStatusTable. It keeps a status only for gradients that are unused, unfinished
+// or tied, or that come from a queued step.
 
 #include "parameters/gradient_status.hpp"
 
@@ -11,6 +11,7 @@
 
 #include "rankwise/detail/group/internal_group.hpp"
 #include "rankwise/detail/squares.hpp"
+#include "rankwise/detail/tensor_support.hpp"
 #include "rankwise/detail/text.hpp"
 #include "util/capture.hpp"
 
@@ -133,6 +134,30 @@ Tensor GradientStatusTable::use_count(const Tensor& gradient) const {
     if (entry.status.uses.numel() > 0) return entry.status.uses;
   }
   return {};
+}
+
+void GradientStatusTable::add_factor(const std::shared_ptr<GradientFactor>& factor) {
+  const std::scoped_lock lock(mutex_);
+  factors_.emplace(factor->gradient.data(), factor);
+  if (factors_.size() < prune_factors_at_) return;
+  std::erase_if(factors_, [](const auto& other) { return other.second.expired(); });
+  prune_factors_at_ = 2 * factors_.size() + 1;
+}
+
+std::vector<std::shared_ptr<GradientFactor>> GradientStatusTable::factors_of(
+    const Tensor& gradient) const {
+  std::vector<std::shared_ptr<GradientFactor>> found;
+  const auto search = [&](const GradientStatusTable& table) {
+    const std::scoped_lock lock(table.mutex_);
+    const auto [begin, end] = table.factors_.equal_range(gradient.data());
+    for (auto listed = begin; listed != end; ++listed) {
+      const std::shared_ptr<GradientFactor> factor = listed->second.lock();
+      if (factor && same_memory(factor->gradient, gradient)) found.push_back(factor);
+    }
+  };
+  search(*this);
+  if (of_this_thread().get() != this) search(*of_this_thread());
+  return found;
 }
 
 }  // namespace rankwise::detail

@@ -1,6 +1,6 @@
-// Tells the optimizers and the gradient guard what the last step found out about a gradient. A
-// program may give them a list of Parameters of its own making, which shares nothing with the
-// step's list but the tensors' memory. So the status is looked up by address.
+// Passes facts about a gradient from a step to the optimizers and the gradient guard, and from the
+// guard to the optimizers. A program may give each a list of Parameters of its own making, so they
+// may share nothing but the tensors' memory. The facts are therefore looked up by address.
 #pragma once
 
 #include <atomic>
@@ -27,12 +27,29 @@ struct TiedGradient {
   std::atomic<std::int64_t> exchanged = 0;
 };
 
+/// What the last step has found out about a gradient.
 struct GradientStatus {
   /// Whether the gradient waits for an enclosing step to count the samples.
   bool unfinished = false;
   std::weak_ptr<const TiedGradient> tied;
   /// If only the GPU knows whether the step used the parameter, its count of uses there.
   Tensor uses;
+};
+
+/// Returns whether a guard leaves the scaling of this gradient to the optimizer. Scaling a 16-bit
+/// gradient in place would round it again, and turn small values into zeros.
+inline bool is_scaled_by_optimizer(const Tensor& gradient) {
+  return gradient.dtype() == DType::Float16 || gradient.dtype() == DType::BFloat16;
+}
+
+/// An optimizer owns one of these for each of its 16-bit gradients.
+struct GradientFactor {
+  /// The gradient, without its padding.
+  Tensor gradient;
+  /// A Float64 scalar. The optimizer's next step multiplies the gradient by it, and sets it to 1.
+  Tensor factor;
+  /// It is alive while the guard that sets the factor is.
+  std::weak_ptr<const void> guard;
 };
 
 /// An optimizer has no group by which it could find its rank, so each thread has a table. An object
@@ -60,6 +77,11 @@ class GradientStatusTable {
   /// must skip the parameter. Returns an empty tensor if is_used() has the whole answer.
   Tensor use_count(const Tensor& gradient) const;
 
+  /// Lists an optimizer's factor in this table, for as long as the factor lives.
+  void add_factor(const std::shared_ptr<GradientFactor>& factor);
+  /// Returns the factors of the optimizers that hold exactly this memory as a gradient.
+  std::vector<std::shared_ptr<GradientFactor>> factors_of(const Tensor& gradient) const;
+
  private:
   struct Entry {
     std::uintptr_t begin;
@@ -79,6 +101,8 @@ class GradientStatusTable {
   // GPUs one address space.
   std::map<std::uintptr_t, Entry> entries_;
   std::size_t prune_at_ = 1;
+  std::multimap<const void*, std::weak_ptr<GradientFactor>> factors_;  // By the gradient's address.
+  std::size_t prune_factors_at_ = 1;
 };
 
 }  // namespace rankwise::detail

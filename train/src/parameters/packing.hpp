@@ -1,5 +1,5 @@
-// Serializes numbers, names and pieces for the messages that ownership and checkpoints send between
-// the members of a group. The bytes are never stored, so their layout may change freely.
+// Serializes numbers, names and pieces for the messages that the code in train/ sends between the
+// members of a group. No checkpoint holds these bytes, so their layout may change freely.
 #pragma once
 
 #include <cstdint>

@@ -37,7 +37,7 @@ Tensor StageRunner::run_next() {
   if (is_idle(action)) return {};
   const int round = action.micro_batch;
   is_forward(action) ? forward(action.chunk, round) : backward(action.chunk, round);
-  return plan_.samples.slice(round, round + 1).reshape({});
+  return scalar_at(plan_.samples, round);
 }
 
 void StageRunner::post_receive(const Action& action) {

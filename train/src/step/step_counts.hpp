@@ -23,7 +23,7 @@ class StepCounts {
   /// device. Unless that is 0, the samples become negative, and so does their sum over the members.
   void add(const Tensor& samples, const std::vector<bool>& unused, bool counts_empty,
            const Tensor& invalid, const CallSite& site) const;
-  /// Does only the latter, for the flag of another object.
+  /// Makes the samples negative if `invalid`, which is another object's flag, is not 0.
   void invalidate_if(const Tensor& invalid, const CallSite& site) const;
   /// Replaces the count of samples, which may come from any device. Unless it is above 0, no
   /// parameter counts as used.
@@ -32,15 +32,11 @@ class StepCounts {
   Device device() const { return all_.device(); }
   /// Returns the samples and then the uses, in one tensor.
   const Tensor& all() const { return all_; }
-  Tensor samples() const { return element(0); }
+  Tensor samples() const { return scalar_at(all_, 0); }
   Tensor uses() const { return all_.slice(1, all_.numel()); }
-  Tensor uses_of(std::size_t parameter) const {
-    return element(1 + static_cast<std::int64_t>(parameter));
-  }
+  Tensor uses_of(std::size_t parameter) const { return scalar_at(all_, 1 + parameter); }
 
  private:
-  Tensor element(std::int64_t index) const { return all_.slice(index, index + 1).reshape({}); }
-
   Tensor all_;
 };
 

@@ -7,8 +7,8 @@
 
 #include <algorithm>
 #include <map>
-#include <nlohmann/json.hpp>
 
+#include "parameters/packing.hpp"
 #include "rankwise/batch.hpp"
 #include "rankwise/detail/group/internal_group.hpp"
 #include "rankwise/detail/local_access.hpp"
@@ -20,57 +20,39 @@
 namespace rankwise::train {
 namespace {
 
-using Extents = std::vector<std::int64_t>;
-
 /// What a stage tells the others about a parameter whose name they share.
 struct StageCopy {
   std::string name;
   std::string type;  ///< The dtype, the whole shape, and whether it is frozen.
-  Extents whole;
-  Extents corner;
-  Extents block;
-  std::pair<std::int64_t, std::int64_t> declared;  ///< The first element and the count.
-  std::pair<std::int64_t, std::int64_t> held;      ///< The same, after sharding.
-  std::uint64_t fingerprint = 0;                   ///< Of the values held.
+  Piece declared;
+  std::pair<std::int64_t, std::int64_t> held;  ///< The first element and the count, after sharding.
+  std::int64_t fingerprint = 0;                ///< A hash of the values held.
 
-  Piece piece() const { return {{whole, corner, block, declared.first}, declared.second}; }
   bool is_cut_like(const StageCopy& other) const {
-    return corner == other.corner && block == other.block && declared == other.declared;
+    const Part& a = declared.part;
+    const Part& b = other.declared.part;
+    return a.corner == b.corner && a.block == b.block && a.first == b.first &&
+           declared.count == other.declared.count;
   }
-
-  NLOHMANN_DEFINE_TYPE_INTRUSIVE(StageCopy, name, type, whole, corner, block, declared, held,
-                                 fingerprint)
 };
 
-/// CBOR carries names that are not UTF-8, which JSON's text would refuse.
-template <class T>
-std::vector<std::vector<T>> gather_lists(const detail::HelperCall& call,
-                                         const std::vector<T>& own) {
-  std::string packed;
-  nlohmann::json::to_cbor(nlohmann::json(own), packed);
-  std::vector<std::vector<T>> all;
-  for (const std::string& bytes : call.gather(packed, std::nullopt))
-    all.push_back(nlohmann::json::from_cbor(bytes).get<std::vector<T>>());
-  return all;
+/// `local` is what this member holds of the parameter, or null.
+void pack_stage_copy(Packer& out, const ModelParameter& parameter, const Parameter* local,
+                     const CallSite& site) {
+  out.text(parameter.name);
+  out.text(fmt::format("{}{}{}", to_string(parameter.dtype), to_string(parameter.piece.part.whole),
+                       parameter.used ? "" : " (frozen)"));
+  out.piece(parameter.piece);
+  if (local == nullptr || !parameter.used) {
+    out.number(0).number(0).number(0);
+    return;
+  }
+  out.number(local->part ? local->part->first : 0).number(local->value.numel());
+  out.number(static_cast<std::int64_t>(detail::fingerprint(local->value, site)));
 }
 
-StageCopy stage_copy_of(const ModelParameter& parameter, const Parameter* local,
-                        const CallSite& site) {
-  const auto extents = [](const Shape& shape) { return Extents(shape.begin(), shape.end()); };
-  const Part& part = parameter.piece.part;
-  StageCopy copy{parameter.name,
-                 fmt::format("{}{}{}", to_string(parameter.dtype), to_string(part.whole),
-                             parameter.used ? "" : " (frozen)"),
-                 extents(part.whole),
-                 extents(part.corner),
-                 extents(part.block),
-                 {part.first, parameter.piece.count}};
-  if (local != nullptr && parameter.used) {
-    copy.held = {local->part ? local->part->first : 0, local->value.numel()};
-    // The top bit gives the message one length, and so one time, with values and without.
-    copy.fingerprint = detail::fingerprint(local->value, site) | std::uint64_t{1} << 63;
-  }
-  return copy;
+StageCopy unpack_stage_copy(Unpacker& in) {
+  return {in.text(), in.text(), in.piece(), {in.number(), in.number()}, in.number()};
 }
 
 /// Returns why two stages cannot have these parameters under one name, or an empty string. They can
@@ -79,7 +61,7 @@ std::string why_not_tied(const StageCopy& a, const StageCopy& b) {
   if (a.type != b.type) return fmt::format("as {} and as {}", a.type, b.type);
   if (!a.is_cut_like(b)) {
     bool overlapping = false;
-    for_each_common_run(a.piece(), b.piece(), [&](const Run&) { overlapping = true; });
+    for_each_common_run(a.declared, b.declared, [&](const Run&) { overlapping = true; });
     return overlapping ? "in parts that overlap, but are not the same" : "";
   }
   if (a.held != b.held) return "in shards that are cut differently; give it a unit of its own";
@@ -91,31 +73,40 @@ using SharedNames = std::map<std::string, std::map<int, StageCopy>>;
 
 SharedNames find_shared_names(const detail::HelperCall& call, std::span<const ModelParameter> model,
                               const Parameters& local) {
-  std::vector<std::string> names;
-  for (const ModelParameter& parameter : model) {
-    names.push_back(parameter.name);
-    names.back() += parameter.used ? 'T' : 'F';
+  Packer names;
+  for (const ModelParameter& parameter : model)
+    names.text(parameter.name).number(parameter.used ? 1 : 0);
+  struct Holders {
+    int stages = 0;
+    bool any_trains = false;
+  };
+  std::map<std::string, Holders> holders;
+  for (const std::string& bytes : call.gather(names.bytes, std::nullopt)) {
+    for (Unpacker in{bytes}; !in.bytes.empty();) {
+      Holders& of_name = holders[in.text()];
+      ++of_name.stages;
+      of_name.any_trains |= in.number() != 0;
+    }
   }
-  std::map<std::string, std::string> kinds;  // A 'T' for each stage that trains it, or else an 'F'.
-  for (const std::vector<std::string>& of_stage : gather_lists(call, names)) {
-    for (const std::string& name : of_stage) kinds[name.substr(0, name.size() - 1)] += name.back();
-  }
-  std::erase_if(kinds, [](const auto& entry) {
-    return entry.second.size() == 1 || entry.second.find('T') == std::string::npos;
+  std::erase_if(holders, [](const auto& entry) {
+    return entry.second.stages == 1 || !entry.second.any_trains;
   });
-  if (kinds.empty()) return {};
+  if (holders.empty()) return {};
 
   std::map<std::string_view, const Parameter*> held;
   for (const Parameter& parameter : local) held[parameter.name] = &parameter;
-  std::vector<StageCopy> own;
+  Packer own;
   for (const ModelParameter& parameter : model) {
-    if (kinds.contains(parameter.name))
-      own.push_back(stage_copy_of(parameter, held[parameter.name], call.site));
+    if (holders.contains(parameter.name))
+      pack_stage_copy(own, parameter, held[parameter.name], call.site);
   }
   SharedNames shared;
-  const std::vector<std::vector<StageCopy>> all = gather_lists(call, own);
+  const std::vector<std::string> all = call.gather(own.bytes, std::nullopt);
   for (int stage = 0; stage < std::ssize(all); ++stage) {
-    for (const StageCopy& copy : all[stage]) shared[copy.name][stage] = copy;
+    for (Unpacker in{all[stage]}; !in.bytes.empty();) {
+      const StageCopy copy = unpack_stage_copy(in);
+      shared[copy.name][stage] = copy;
+    }
   }
   return shared;
 }

@@ -13,8 +13,7 @@ enum class ErrorKind : char { Checkpoint = 'C', Mismatch = 'M', Usage = 'U' };
 
 }  // namespace
 
-void run_and_share_error(const detail::HelperCall& call, const std::function<void()>& work,
-                         const std::function<void()>& undo) {
+void run_and_share_error(const detail::HelperCall& call, const std::function<void()>& work) {
   const ProcessGroup& group = call.group;
   std::string report;  // The ErrorKind and then the message, or empty after success.
   std::vector<int> error_ranks;
@@ -36,7 +35,6 @@ void run_and_share_error(const detail::HelperCall& call, const std::function<voi
   int first = report.empty() ? group.size() : group.rank();
   group.allreduce(call.wrap(std::span(&first, 1)), ReduceOp::Min, call.site);
   if (first == group.size()) return;
-  if (undo) undo();
   const Error shared = call.share_error(Error(report, error_ranks), first);
   report = shared.what();
   error_ranks = shared.ranks();

@@ -1,5 +1,5 @@
-// Makes an error on one member of a group an error on all members. Checkpoints and assign_owners()
-// use it for local work between collectives, so that no member is left waiting for one that failed.
+// Makes an error on one member of a group an error on all members. Any code in train/ may use it
+// for local work between collectives, so that no member is left waiting for one that has failed.
 #pragma once
 
 #include <functional>
@@ -11,10 +11,8 @@ namespace rankwise::train {
 
 /// Collective: runs `work`, which must make no communication call. If it throws a CheckpointError,
 /// a MismatchError or a UsageError on any member, all members throw the error of the lowest such
-/// rank, and the group stays usable. Before they throw, each runs `undo`, at a time when `work` has
-/// ended on all members.
-void run_and_share_error(const detail::HelperCall& call, const std::function<void()>& work,
-                         const std::function<void()>& undo = nullptr);
+/// rank, and the group stays usable.
+void run_and_share_error(const detail::HelperCall& call, const std::function<void()>& work);
 
 /// Collective: runs `find` on the group's rank 0, and returns its result or throws its error on
 /// all members.

@@ -1,9 +1,16 @@
-// Reads the numbers on which the host bases a step's decisions. Any code in train/ may use it.
+// Views, moves and reads the single numbers on which a step's decisions rest, such as its count of
+// samples. Any code in train/ may use it.
 #pragma once
 
 #include "rankwise/detail/driver.hpp"
 
 namespace rankwise::train {
+
+/// Returns a scalar view of one element of a 1-D tensor.
+inline Tensor scalar_at(const Tensor& numbers, std::size_t index) {
+  const auto row = static_cast<std::int64_t>(index);
+  return numbers.slice(row, row + 1).reshape({});
+}
 
 /// Returns the element of a scalar. On a GPU, it waits for the current stream. A GPU without values
 /// would give 0, which mostly means that work is skipped, so the result is then `assumed`.

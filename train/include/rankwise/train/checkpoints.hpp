@@ -18,8 +18,6 @@
 
 namespace rankwise::train {
 
-class Saver;  // No part of the interface.
-
 /// Reports a checkpoint that cannot be written, is damaged, or does not match the state that loads
 /// it. The message names the file. In a collective call all members throw the same error, and the
 /// group stays usable.
@@ -108,6 +106,8 @@ class Checkpoints {
   std::vector<std::filesystem::path> list() const;
 
  private:
+  class Saver;
+
   ProcessGroup group_;
   std::filesystem::path folder_;
   bool resumed_ = false;          // Whether load() has read a checkpoint in `folder_`.

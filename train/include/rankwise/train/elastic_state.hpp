@@ -15,8 +15,6 @@
 
 namespace rankwise::train {
 
-class StateKeeper;  // No part of the interface.
-
 /// Counts the steps of a run, and makes each of them count on all survivors or on none. The program
 /// builds its model and its State anew in each generation, under any layout, and then this object:
 ///
@@ -73,6 +71,8 @@ class ElasticState {
   void commit(const std::function<void()>& update, CallSite site = Here::current());
 
  private:
+  class StateKeeper;
+
   ProcessGroup world_;
   std::int64_t step_ = 0;
   Origin origin_ = Origin::Start;

@@ -15,7 +15,6 @@
 #include "rankwise/train/state.hpp"
 
 namespace rankwise::detail {
-class GradientFactorTable;
 struct GradientReplica;
 struct HelperCall;
 class GradientStatusTable;
@@ -109,7 +108,6 @@ class GradientGuard {
   std::vector<Tensor> uncounted_;  // The replicas that another member adds.
   std::shared_ptr<const std::vector<detail::GradientReplica>> replicas_;
   std::shared_ptr<const detail::GradientStatusTable> statuses_;
-  std::shared_ptr<detail::GradientFactorTable> factors_;
   // The next three say what any of the members has.
   bool gpu_gradients_ = false;
   bool host_replicas_ = false;

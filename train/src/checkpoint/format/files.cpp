@@ -8,6 +8,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <openssl/sha.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -49,11 +50,7 @@ int open_when_possible(const fs::path& path, int flags) {
 std::string digest_text(SHA256_CTX& context) {
   std::array<unsigned char, SHA256_DIGEST_LENGTH> digest{};
   SHA256_Final(digest.data(), &context);
-  std::string text;
-  for (const unsigned char byte : digest) {
-    for (const int shift : {4, 0}) text += "0123456789abcdef"[byte >> shift & 15];
-  }
-  return text;
+  return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 
 }  // namespace

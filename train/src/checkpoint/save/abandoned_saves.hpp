@@ -1,6 +1,6 @@
 // The background saves that a member of an elastic job had pending when its world failed. They go
-// on without a world, so that they do not hold up the recovery. Only Saver uses this class, on the
-// member's thread.
+// on without a world, so that they do not hold up the recovery. Only RankSaves uses this class, on
+// the member's thread.
 #pragma once
 
 #include <chrono>

@@ -6,9 +6,7 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
-
-#include "checkpoint/save/abandoned_saves.hpp"
+#include "checkpoint/save/rank_saves.hpp"
 #include "parameters/ownership.hpp"
 #include "parameters/state_checks.hpp"
 #include "rankwise/detail/group/attachments.hpp"
@@ -19,79 +17,6 @@
 #include "util/collective_errors.hpp"
 
 namespace rankwise::train {
-
-/// The background saves of one rank whose outcome the program has not been told. They outlive their
-/// Checkpoints objects here, so that no failure is lost.
-class RankSaves {
- public:
-  explicit RankSaves(detail::Rank& rank) : rank_(rank) {
-    detail::ElasticMember* member = rank.helper_state().elastic_member;
-    if (member != nullptr && !rank.simulated())
-      abandoned_ = member->attachments.get<AbandonedSaves>("abandoned saves");
-  }
-
-  void add(std::shared_ptr<PendingSave> save) { saves_.push_back(std::move(save)); }
-  /// Forgets a save. Returns false if the rank's end has already done so.
-  bool remove(const std::shared_ptr<PendingSave>& save) { return std::erase(saves_, save) > 0; }
-
-  /// Finishes and forgets a save, and keeps its error. A generation that has failed abandons it.
-  void take_over(const std::shared_ptr<PendingSave>& save) {
-    if (!remove(save)) return;
-    if (const auto abandoned = abandoned_.lock(); abandoned && !rank_.running())
-      return abandoned->add(save);
-    if (const std::exception_ptr error = finish(*save)) errors_.push_back(error);
-  }
-
-  /// Leaves a save to go on until the next throw_kept_error() or the end.
-  void take_over_later(std::shared_ptr<PendingSave> save) { ownerless_.push_back(std::move(save)); }
-
-  /// Finishes the saves that change `run`. Each keeps its error for its own Saver.
-  void finish_all_in(const RunFolder& run) const {
-    for (const std::shared_ptr<PendingSave>& save : saves_) {
-      if (save->run() == &run) finish(*save);
-    }
-  }
-
-  /// Throws the oldest error that was kept, if there is one, and forgets it.
-  void throw_kept_error() {
-    if (const auto abandoned = abandoned_.lock()) abandoned->finish_all();
-    for (const std::shared_ptr<PendingSave>& save : std::exchange(ownerless_, {})) take_over(save);
-    if (errors_.empty()) return;
-    const std::exception_ptr error = errors_.front();
-    errors_.erase(errors_.begin());
-    std::rethrow_exception(error);
-  }
-
-  /// Finishes all saves, and returns all errors.
-  std::vector<std::exception_ptr> end() {
-    for (const std::shared_ptr<PendingSave>& save : std::vector(saves_)) take_over(save);
-    ownerless_.clear();
-    return std::exchange(errors_, {});
-  }
-
- private:
-  // Once the world has failed, a member may have been lost, and would never finish its file. A
-  // simulated member's thread always finishes, and to wait for it keeps the run deterministic.
-  std::exception_ptr finish(PendingSave& save) const {
-    constexpr std::chrono::nanoseconds kShort = std::chrono::seconds(2);
-    const auto usual = std::max<std::chrono::nanoseconds>(rank_.timeout(), std::chrono::minutes(1));
-    const auto may_be_lost = [this] { return !rank_.running() && !rank_.simulated(); };
-    if (!abandoned_.expired())
-      return save.finish_alone([&] { return may_be_lost() ? AbandonedSaves::kPatience : usual; });
-    const std::exception_ptr error =
-        save.finish_alone([&] { return may_be_lost() ? kShort : usual; });
-    // A launcher ends rank 0 soon after any member has exited with a failure.
-    if (may_be_lost()) save.wait_for_commit(kShort, usual);
-    return error;
-  }
-
-  const detail::Rank& rank_;
-  std::weak_ptr<AbandonedSaves> abandoned_;  // Only a real backend under run_elastic() has it.
-  std::vector<std::shared_ptr<PendingSave>> saves_;
-  std::vector<std::shared_ptr<PendingSave>> ownerless_;
-  std::vector<std::exception_ptr> errors_;
-};
-
 namespace {
 
 /// Collective: returns the pieces of this member's state, in the order of their names.
@@ -118,13 +43,13 @@ std::int64_t aligned_copy_bytes(const Tensor& elements) {
 }  // namespace
 
 // An exception must end the world at once, or the other ranks would time out meanwhile.
-Saver::~Saver() {
+Checkpoints::Saver::~Saver() {
   if (!pending_) return;
   std::uncaught_exceptions() > 0 ? rank_saves_->take_over_later(pending_)
                                  : rank_saves_->take_over(pending_);
 }
 
-RankSaves& Saver::rank_saves() {
+RankSaves& Checkpoints::Saver::rank_saves() {
   if (rank_saves_) return *rank_saves_;
   const std::string key = "background saves";
   detail::Rank& rank = detail::Rank::of(group_);
@@ -135,13 +60,13 @@ RankSaves& Saver::rank_saves() {
   return *rank_saves_;
 }
 
-RunFolder& Saver::idle_run_folder(const fs::path& folder) {
+RunFolder& Checkpoints::Saver::idle_run_folder(const fs::path& folder) {
   RunFolder& run = RunFolder::of(group_, folder);
   rank_saves().finish_all_in(run);
   return run;
 }
 
-void Saver::copy_to_host(std::vector<OwnedPiece>& pieces, const CallSite& site) {
+void Checkpoints::Saver::copy_to_host(std::vector<OwnedPiece>& pieces, const CallSite& site) {
   std::int64_t bytes = 0;
   for (const OwnedPiece& piece : pieces) bytes += aligned_copy_bytes(piece.elements);
   if (copy_.numel() < bytes) {
@@ -164,8 +89,8 @@ void Saver::copy_to_host(std::vector<OwnedPiece>& pieces, const CallSite& site) 
   }
 }
 
-std::vector<OwnedPiece> Saver::collect(const detail::HelperCall& call, const Arguments& arguments,
-                                       bool copies) {
+std::vector<OwnedPiece> Checkpoints::Saver::collect(const detail::HelperCall& call,
+                                                    const Arguments& arguments, bool copies) {
   require_none_in_flight(call, arguments.state, false);
   detail::require_same_text(call,
                             fmt::format("step {}, keeping {}{}", arguments.step, options_.keep,
@@ -201,14 +126,15 @@ std::vector<OwnedPiece> Saver::collect(const detail::HelperCall& call, const Arg
   return own;
 }
 
-void Saver::start_thread(const std::shared_ptr<PendingSave>& save) {
+void Checkpoints::Saver::start_thread(const std::shared_ptr<PendingSave>& save) {
   rank_saves().add(save);
   pending_ = save;
   save->start();
 }
 
-std::shared_ptr<PendingSave> Saver::begin(const detail::HelperCall& call,
-                                          const Arguments& arguments, bool in_background) {
+std::shared_ptr<PendingSave> Checkpoints::Saver::begin(const detail::HelperCall& call,
+                                                       const Arguments& arguments,
+                                                       bool in_background) {
   wait(call);
   PendingSave::Job job{.member = group_.rank(),
                        .global_rank = group_.global_rank(group_.rank()),
@@ -258,7 +184,7 @@ std::shared_ptr<PendingSave> Saver::begin(const detail::HelperCall& call,
   return save;
 }
 
-fs::path Saver::complete(const detail::HelperCall& call, PendingSave& save) {
+fs::path Checkpoints::Saver::complete(const detail::HelperCall& call, PendingSave& save) {
   std::exception_ptr failure;
   try {
     run_and_share_error(call, [&] { save.finish_file(); });
@@ -274,15 +200,15 @@ fs::path Saver::complete(const detail::HelperCall& call, PendingSave& save) {
   return folder_ / name;
 }
 
-fs::path Saver::save(const detail::HelperCall& call, const Arguments& arguments) {
+fs::path Checkpoints::Saver::save(const detail::HelperCall& call, const Arguments& arguments) {
   return complete(call, *begin(call, arguments, false));
 }
 
-void Saver::start_save(const detail::HelperCall& call, const Arguments& arguments) {
+void Checkpoints::Saver::start_save(const detail::HelperCall& call, const Arguments& arguments) {
   begin(call, arguments, true);
 }
 
-std::optional<fs::path> Saver::wait(const detail::HelperCall& call) {
+std::optional<fs::path> Checkpoints::Saver::wait(const detail::HelperCall& call) {
   std::optional<fs::path> saved;
   if (pending_) saved = complete(call, *pending_);
   run_and_share_error(call, [&] { rank_saves().throw_kept_error(); });
@@ -293,7 +219,7 @@ std::optional<fs::path> Saver::wait(const detail::HelperCall& call) {
   return saved;
 }
 
-void Saver::share_load(const detail::HelperCall& call) {
+void Checkpoints::Saver::share_load(const detail::HelperCall& call) {
   if (elastic_run_)
     elastic_run_->share_load(call, [&]() -> RunFolder& { return idle_run_folder(folder_); });
 }

@@ -16,7 +16,7 @@ class RankSaves;
 
 /// Holds what a Checkpoints object keeps between saves: the folder's lock, the pending save and the
 /// memory for its copy. The collective functions are those of Checkpoints.
-class Saver {
+class Checkpoints::Saver {
  public:
   /// What to save. If `may_go_back` is true, the step may be below that of the latest checkpoint.
   struct Arguments {
