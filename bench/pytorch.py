@@ -1,4 +1,4 @@
-"""Races the backend "rankwise" against "gloo", within the same processes.
+"""Compares the backend "rankwise" with "gloo", within the same processes.
 
 torchrun --nproc-per-node 2 bench/pytorch.py
 
@@ -32,7 +32,7 @@ def seconds_for(work: Callable[[], object], repeats: int) -> float:
     return took.item()
 
 
-def race(ours: Callable[[], object], gloo: Callable[[], object]) -> str:
+def compare(ours: Callable[[], object], gloo: Callable[[], object]) -> str:
     """Lets the two take turns, and returns their cell of the table."""
     repeats = [max(1, round(RUN_SECONDS / seconds_for(work, 3))) for work in (ours, gloo)]
     runs = [(seconds_for(ours, repeats[0]), seconds_for(gloo, repeats[1])) for _ in range(RUNS)]
@@ -70,8 +70,8 @@ def main() -> None:
             call()
             assert bool((data == size * (size - 1) // 2).all())
         data.zero_()
-        cells.append(race(*calls))
-    cells += [race(*(ddp_step(group, width) for group in groups)) for width in WIDTHS]
+        cells.append(compare(*calls))
+    cells += [compare(*(ddp_step(group, width) for group in groups)) for width in WIDTHS]
     if dist.get_rank() == 0:
         titles = ["Ranks", *SIZES, *(f"DDP step, {width} wide" for width in WIDTHS)]
         print(f"| {' | '.join(titles)} |\n|{'---|' * len(titles)}")

@@ -13,7 +13,7 @@ trap 'rm -rf "$scratch"' EXIT
 smpicc -O2 bench/smpi_allreduces.c -o "$scratch/allreduces"
 cd "$scratch"
 seq -f 'node%g' 0 1023 >hosts
-# Any cluster will do, as the race is for wall time. SimGrid knows this document type, and fetches nothing.
+# Any cluster will do, as only wall time is compared. SimGrid knows this document type, and fetches nothing.
 cat >cluster.xml <<'END'
 <?xml version="1.0"?>
 <!DOCTYPE platform SYSTEM "https://simgrid.org/simgrid.dtd">

@@ -3,7 +3,7 @@
 //
 //   mpirun ... bench_tcp shm|sockets FOLDER [OP...]
 //
-// It checks each algorithm's result, and then races the libraries as timing.hpp says. It prints the
+// It checks each algorithm's result, and then times the libraries as timing.hpp says. It prints the
 // rows of a Markdown table. A cell holds each peer's time over ours, and then our time.
 
 #include <fmt/format.h>
@@ -72,9 +72,9 @@ std::string format_figure(double value) {
 
 /// Returns the libraries' checked algorithms. It stops at the first library that has none, which
 /// can only be Gloo, the last.
-std::vector<Contender> prepare_all(std::span<const NamedLibrary> libraries, Op op,
+std::vector<Candidate> prepare_all(std::span<const NamedLibrary> libraries, Op op,
                                    const Buffers& buffers, World world) {
-  std::vector<Contender> contenders;
+  std::vector<Candidate> candidates;
   for (const auto& [name, library] : libraries) {
     std::vector<Call> algorithms = library->prepare(op, buffers);
     if (algorithms.empty()) break;
@@ -85,12 +85,12 @@ std::vector<Contender> prepare_all(std::span<const NamedLibrary> libraries, Op o
                                              buffers.whole.size_bytes(), world.rank));
       }
     }
-    contenders.push_back({std::move(algorithms), library->prepare(Op::Barrier, {}).front()});
+    candidates.push_back({std::move(algorithms), library->prepare(Op::Barrier, {}).front()});
   }
   // The timed calls sum these buffers in place again and again. Sums of zeros stay finite.
   std::ranges::fill(buffers.whole, 0.0F);
   std::ranges::fill(buffers.other, 0.0F);
-  return contenders;
+  return candidates;
 }
 
 /// Returns a cell such as "1.14; 5.70 (31.2 µs)". A peer that did not run has a dash.
@@ -116,9 +116,9 @@ void compare(std::span<const NamedLibrary> libraries, Op op, World world) {
     }
     const auto [whole, other, part] = allocate(op, bytes, world);
     const Buffers buffers{whole.values<float>(), other.values<float>(), part.values<float>()};
-    const std::vector<Contender> contenders = prepare_all(libraries, op, buffers, world);
+    const std::vector<Candidate> candidates = prepare_all(libraries, op, buffers, world);
     for (auto& [timing, row] : rows)
-      row += fmt::format(" {} |", format_cell(race(contenders, timing), libraries.size()));
+      row += fmt::format(" {} |", format_cell(time_in_turns(candidates, timing), libraries.size()));
   }
   if (world.rank != 0) return;
   for (const auto& [timing, row] : rows) fmt::print("{}\n", row);

@@ -17,7 +17,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr double kSecondsPerRun = 0.003;
 constexpr double kSecondsPerTrial = 0.03;
-constexpr double kSecondsPerRace = 0.3;
+constexpr double kSecondsInAll = 0.3;
 constexpr std::size_t kMinRuns = 5;
 
 double seconds_since(Clock::time_point start) {
@@ -92,23 +92,23 @@ class Runner {
   std::vector<double> times_;
 };
 
-Runner fastest_of(const Contender& contender, Timing timing) {
+Runner fastest_of(const Candidate& candidate, Timing timing) {
   std::vector<Runner> runners;
   std::vector<double> times;
-  times.reserve(contender.algorithms.size());
-  for (const Call& call : contender.algorithms)
-    times.push_back(runners.emplace_back(call, contender.barrier, timing).trial());
+  times.reserve(candidate.algorithms.size());
+  for (const Call& call : candidate.algorithms)
+    times.push_back(runners.emplace_back(call, candidate.barrier, timing).trial());
   return runners.at(std::ranges::min_element(times) - times.begin());
 }
 
 }  // namespace
 
-std::vector<Result> race(std::span<const Contender> contenders, Timing timing) {
+std::vector<Result> time_in_turns(std::span<const Candidate> candidates, Timing timing) {
   std::vector<Runner> runners;
-  runners.reserve(contenders.size());
-  for (const Contender& contender : contenders) runners.push_back(fastest_of(contender, timing));
+  runners.reserve(candidates.size());
+  for (const Candidate& candidate : candidates) runners.push_back(fastest_of(candidate, timing));
   double spent = 0;
-  while (runners.front().times().size() < kMinRuns || spent < kSecondsPerRace) {
+  while (runners.front().times().size() < kMinRuns || spent < kSecondsInAll) {
     for (Runner& runner : runners) spent += runner.run();
   }
   std::vector<Result> results;

@@ -16,7 +16,7 @@ enum class Timing {
 };
 
 /// One library's algorithms for an op, and its barrier.
-struct Contender {
+struct Candidate {
   std::vector<Call> algorithms;
   Call barrier;
 };
@@ -24,13 +24,13 @@ struct Contender {
 struct Result {
   /// The median over the runs of the time of one call.
   double seconds = 0;
-  /// The median over the runs of this contender's time divided by the first contender's.
+  /// The median over the runs of this candidate's time divided by the first candidate's.
   double ratio = 0;
 };
 
-/// Picks the fastest algorithm of each contender in a short trial. Those then take turns, each with
+/// Picks the fastest algorithm of each candidate in a short trial. Those then take turns, each with
 /// a run of about 3 ms or of one call, for 0.3 s and at least 5 runs each. It returns a result for
-/// each contender. Every contender must have an algorithm.
-std::vector<Result> race(std::span<const Contender> contenders, Timing timing);
+/// each candidate. Every candidate must have an algorithm.
+std::vector<Result> time_in_turns(std::span<const Candidate> candidates, Timing timing);
 
 }  // namespace bench_tcp

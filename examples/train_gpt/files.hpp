@@ -8,7 +8,7 @@
 
 namespace gpt {
 
-/// Loads the weights of --model. It is a collective.
+/// Collective: loads the weights of --model.
 void load_pretrained(const rankwise::ProcessGroup& world, const Job& job,
                      const rankwise::train::State& state);
 

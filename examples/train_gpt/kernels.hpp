@@ -1,8 +1,8 @@
 // The arithmetic of GPT-2, with no communication. Each function queues kernels on the current
 // stream of its tensors' device, which is the host or a virtual GPU. Tensors are float32 or
 // bfloat16, and activations have a row for each token. A variable `dx` is the gradient of the loss
-// by `x`.
-// Kernels add to the gradients of weights, which may be float32 when all else is bfloat16.
+// with respect to `x`. Kernels add to the gradients of weights, which may be float32 when all else
+// is bfloat16.
 
 #pragma once
 

@@ -25,10 +25,10 @@ Axes fitted(Axes axes, int ranks, std::int64_t micro_batches);
 int ranks_of(const Axes& axes);
 
 struct Layout {
-  /// It is a collective. With no axes, all ranks lie along "dp".
+  /// Collective: makes the groups. With no axes, all ranks lie along "dp".
   Layout(const rankwise::ProcessGroup& world, const Axes& axes);
 
-  /// It has all six axes.
+  /// The mesh has all six axes.
   rankwise::Mesh mesh;
   bool is_sharded;
   /// The ranks that hold the same dense parameters, and those that hold the same experts.

@@ -10,7 +10,7 @@ namespace gpt {
 
 class Model {
  public:
-  /// It is a collective. Throws if the layout does not suit the sizes or the settings.
+  /// Collective: throws if the layout does not suit the sizes or the settings.
   Model(const Sizes& sizes, const Layout& layout, const Settings& settings);
 
   /// Its parameters and its state include the experts'.

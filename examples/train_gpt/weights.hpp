@@ -29,7 +29,8 @@ class Weights {
  public:
   using Use = rankwise::train::ShardedDataParallel::Use;
 
-  /// It is a collective. Modules of one name share their parameters.
+  /// Collective: allocates and initializes the parameters. Modules of one name share their
+  /// parameters.
   Weights(const std::vector<Module>& modules, const rankwise::ProcessGroup& group,
           const Layout& layout, const Settings& settings);
 

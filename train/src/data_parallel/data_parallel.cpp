@@ -126,7 +126,7 @@ class BucketSync : public detail::GradientSync {
     std::optional<std::pair<CallSite, std::uint64_t>> ready;
   };
 
-  /// A bucket's way through one step. The handle is declared last, so that it is destroyed first.
+  /// A bucket's state within one step. The handle is declared last, so that it is destroyed first.
   struct Reduction {
     std::size_t pending = 0;  // The gradients that still lack the member's last micro-batch.
     int chunk = std::numeric_limits<int>::max();  // The chunk that finishes the last of them.

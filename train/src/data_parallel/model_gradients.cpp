@@ -113,8 +113,8 @@ void ModelGradients::save(int round, std::size_t index) {
   detail::clear(gradient, site());
 }
 
-// A queued step takes the stage's word, and checks it. Without values, the stage's word is all
-// there is.
+// A queued step relies on Stage::forward_gradients, and checks that no other gradient was written.
+// Any other step looks at the values, unless the GPU has none.
 ModelGradients::Indices ModelGradients::written_by_forward(const Indices& used) {
   Indices written;
   if (!step_.queued) {

@@ -38,7 +38,7 @@ bool is_scaled(const ParameterStep& a, const ParameterStep& b) {
   return std::abs(factor_between(a.sample, b.sample).value_or(1) - 1) > 1e-5;
 }
 
-/// Allows the error of 16-bit arithmetic.
+/// Returns whether the samples differ by no more than the error of 16-bit arithmetic.
 bool differ_by_rounding(const GradientSample& a, const GradientSample& b) {
   return std::ranges::equal(a.elements, b.elements, [](const auto& x, const auto& y) {
     return x.index == y.index && std::abs(x.value - y.value) <= 1e-2 * std::abs(y.value);
@@ -210,8 +210,7 @@ std::string cause_and_hint(const Drift& drift, const std::array<int, 2>& ranks) 
     case DriftCause::State:
       return "the optimizers' states differ, since the weights, gradients and options were equal\n"
              "hint: load or reset the optimizer's state on all ranks, and take the same steps on "
-             "all, "
-             "also at a learning rate of 0";
+             "all, also at a learning rate of 0";
     case DriftCause::Skipped:
       return fmt::format(
           "rank {} skipped the step\n"

@@ -1,4 +1,4 @@
-// Decides from two ranks' histories whether their replicas have drifted apart, and words the cause.
+// Decides from two ranks' histories whether their replicas have drifted apart, and names the cause.
 // It is a pure function. docs/drift.md states the rule for users.
 #pragma once
 

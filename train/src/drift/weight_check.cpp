@@ -1,5 +1,5 @@
 // Implements weight_check.hpp with hashes. Once those of replicas differ, require_same() finds the
-// parameter and words the error.
+// parameter and throws the error.
 
 #include "drift/weight_check.hpp"
 

@@ -1,4 +1,4 @@
-// Implements TokenExchanges. It keeps the first line for each set of members.
+// Implements TokenExchanges. For each set of members, it keeps the line of the first call.
 
 #include "model_calls/token_exchanges.hpp"
 

@@ -30,7 +30,7 @@ class TokenExchanges {
   struct Collective {
     std::shared_ptr<const std::vector<int>> members;
     CallSite site;
-    /// Whether dense layers make such calls too, so that it counts only in the experts' callback.
+    /// Whether dense layers make such calls too. It then counts only in the experts' callback.
     bool is_common;
   };
 

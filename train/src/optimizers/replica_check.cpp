@@ -37,8 +37,8 @@ GradientSketch sketch_of(const Tensor& gradient, const CallSite& site) {
           static_cast<double>(sums[2])};
 }
 
-/// Allows the error of 16-bit arithmetic. The second term is for a gradient that should be zero,
-/// and holds only rounding errors.
+/// The tolerance allows for the error of 16-bit arithmetic. Its second term is for a gradient that
+/// should be zero, and holds only rounding errors.
 bool sketches_agree(const GradientSketch& a, const GradientSketch& b, double norm) {
   const double tolerance = 1e-2 * std::max(a[0], b[0]) + 1e-6 * norm;
   return std::ranges::equal(a, b, [&](double x, double y) { return std::abs(x - y) <= tolerance; });

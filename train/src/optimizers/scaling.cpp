@@ -1,5 +1,5 @@
-// Implements scaling.hpp with the functions Mean, MeanOf, Scale and Fill, each of which is laid out
-// as its number.
+// Implements scaling.hpp with the functions Mean, MeanOf, Scale and Fill, each of which holds only
+// one number. So a kernel can read such a function straight from the scalar that has the number.
 
 #include "optimizers/scaling.hpp"
 

@@ -11,7 +11,7 @@
 
 namespace rankwise::train {
 
-/// A tree of bounding boxes.
+/// A binary tree in which each node has the bounding box of the pieces below it.
 class PieceTree {
  public:
   /// Gets a piece, and its index in the constructor's list.

@@ -120,9 +120,8 @@ Parameters steppable(const Parameters& parameters) {
         parameter,
         fmt::format("it is {}, but only float32 and float64 are stepped\n"
                     "hint: set DataParallelOptions::master_weights, or use ShardedDataParallel, "
-                    "and pass on "
-                    "their parameters(); or make the value a float32 copy, and these weights its "
-                    "working_value",
+                    "and pass on their parameters(); or make the value a float32 copy, and these "
+                    "weights its working_value",
                     to_string(dtype)));
   }
   return result;

@@ -1,4 +1,4 @@
-// Implements order_stage(). One play of the schedule finds a deadlock, and gives the passes the
+// Implements order_stage(). One dry run of the schedule finds a deadlock, and gives the passes the
 // times by which the transfers are ordered.
 
 #include "pipeline/stage_order.hpp"
@@ -77,15 +77,15 @@ detail::StageOrder sizes_of(const Schedule& schedule, const detail::HelperCall& 
   return {last_chunk + 1, first.forward, first.backward > 0};
 }
 
-/// Plays a schedule as far as it can run. A forward pass needs the same micro-batch's forward pass
+/// Times a schedule as far as it can run. A forward pass needs the same micro-batch's forward pass
 /// through the model's previous piece, and a backward pass needs that through the next piece.
-class PlayedSchedule {
+class DryRun {
  public:
   /// Sorts all passes in an order in which they can run. Of those that end together, a sender comes
   /// before its receiver where that is possible.
   using Place = std::tuple<std::int64_t, bool, int>;
 
-  PlayedSchedule(const Schedule& schedule, int chunks)
+  DryRun(const Schedule& schedule, int chunks)
       : schedule_(schedule),
         stages_(static_cast<int>(schedule.size())),
         ends_(schedule.size() * chunks),
@@ -176,21 +176,21 @@ detail::StageOrder order_stage(const Schedule& schedule, const detail::HelperCal
                             schedule.size(), call.group.size()));
   }
   detail::StageOrder order = sizes_of(schedule, call);
-  const PlayedSchedule played(schedule, order.chunks);
-  if (const std::string deadlock = played.deadlock(); !deadlock.empty())
+  const DryRun dry_run(schedule, order.chunks);
+  if (const std::string deadlock = dry_run.deadlock(); !deadlock.empty())
     call.refuse("in the schedule, " + deadlock);
 
   const int stage = call.group.rank();
   order.actions = schedule[stage];
-  std::map<PlayedSchedule::Place, Action> expected;
+  std::map<DryRun::Place, Action> expected;
   for (const Action& action : order.actions) {
-    const std::optional<int> source = played.source_of(stage, action);
-    if (source && schedule.size() > 1) expected.emplace(played.place_of(*source, action), action);
+    const std::optional<int> source = dry_run.source_of(stage, action);
+    if (source && schedule.size() > 1) expected.emplace(dry_run.place_of(*source, action), action);
   }
   auto next = expected.begin();
   for (const Action& action : order.actions) {
     std::vector<Action>& receives = order.receives.emplace_back();
-    const PlayedSchedule::Place place = played.place_of(played.piece_of(stage, action), action);
+    const DryRun::Place place = dry_run.place_of(dry_run.piece_of(stage, action), action);
     for (; next != expected.end() && next->first < place; ++next) receives.push_back(next->second);
   }
   return order;

@@ -2,13 +2,13 @@
 // Only the code in pipeline/ uses it. It is pure arithmetic, so the stages agree without any
 // communication.
 //
-// The schedule is played with a forward pass that takes 4, a backward pass that takes 8, and a
-// transfer that takes 1. Without the last, an interleaved stage would expect each gradient only at
-// the moment when it needs it, and so would post the receive too late to overlap it. All
-// passes of all stages are sorted by their ends, and each transfer comes right after the pass that
-// produces it. Every stage keeps to that one order, so the transfers cannot deadlock even if each
-// blocks where it is made, and a queued step may launch each at once. A receive thereby comes
-// before the pass during which its data is expected, and overlaps with that pass.
+// A dry run times the schedule, with 4 units for a forward pass, 8 for a backward pass, and 1 for a
+// transfer. If transfers took no time, an interleaved stage would expect each gradient only at the
+// moment when it needs it, and so would post the receive too late to overlap it. All passes of all
+// stages are sorted by their ends, and each transfer comes right after the pass that produces it.
+// Every stage keeps to that one order, so the transfers cannot deadlock even if each blocks where
+// it is made, and a queued step may launch each at once. A receive thereby comes before the pass
+// during which its data is expected, and overlaps with that pass.
 #pragma once
 
 #include <vector>

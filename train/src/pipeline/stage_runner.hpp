@@ -31,7 +31,7 @@ struct StagePlan {
   bool queued = false;
 };
 
-/// It lives on the stack, so that an exception destroys its handles while it unwinds.
+/// A StageRunner lives on the stack, so that an exception destroys its handles while it unwinds.
 class StageRunner {
  public:
   /// Throws a UsageError if a chunk lacks a function that the plan needs.

@@ -28,7 +28,7 @@ class ChunkSet {
   std::vector<bool> members_;
 };
 
-/// Parameters are named by their index in the model.
+/// Maps each parameter, by its index in the model, to the chunks that use it.
 class ChunkMap {
  public:
   ChunkMap() = default;

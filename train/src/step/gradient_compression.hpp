@@ -1,4 +1,4 @@
-// Rounds sums of gradients to 16 bits for their way between the members, as the option
+// Rounds sums of gradients to 16 bits before they are sent to other members, as the option
 // `gradient_dtype` asks. DataParallel and ShardedUnit use it around their reductions.
 #pragma once
 

@@ -65,7 +65,7 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
 
   const ProcessGroup& group() const { return group_; }
   const train::MicroBatchAssignment& assignment() const { return assignment_; }
-  /// These two include the experts'.
+  /// This function and state() include the experts' parameters.
   const train::Parameters& parameters() const { return all_parameters_; }
   /// Notes that the program has got the parameters or the state, to which no experts can be added.
   void note_listing() { was_listed_ = true; }
@@ -137,7 +137,7 @@ class GradientSync : public CallObserver, public std::enable_shared_from_this<Gr
   /// Returns whether any member of the dense part's group is idle in any round.
   bool has_idle_members() const;
 
-  /// Its reductions are exact under `tree_order`.
+  /// The group's reductions are exact under `tree_order`.
   ProcessGroup group_;
   train::Parameters parameters_;
   /// For each of `parameters_`, where its gradient is summed. It is empty for a frozen one.

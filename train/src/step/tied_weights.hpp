@@ -24,6 +24,7 @@ struct ModelParameter {
   std::shared_ptr<bool> used;  ///< It is null if the parameter is frozen.
 };
 
+/// The tied weights that one member holds, and the stages that share each of them.
 class TiedWeights {
  public:
   /// Collective over the pipeline's `stages`. `local` is what this member holds of `model`. All

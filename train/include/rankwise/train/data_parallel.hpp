@@ -41,9 +41,9 @@ struct DataParallelOptions {
   /// micro-batches in float32. A float16 sum overflows only if the gradient of one micro-batch is
   /// beyond float16's range. The rounding depends on the group, so `tree_order` refuses it.
   std::optional<DType> gradient_dtype;
-  /// Every so many steps begin by comparing a hash of the members' trained weights. If they differ,
-  /// all members get a MismatchError that names a parameter and the ranks. The host waits for the
-  /// GPU in those steps, and a CUDA graph holds no such check. 0 means never.
+  /// If it is n, every n-th step begins by comparing a hash of the members' trained weights. If
+  /// they differ, all members get a MismatchError that names a parameter and the ranks. The host
+  /// waits for the GPU in those steps, and a CUDA graph holds no such check. 0 means never.
   int check_every = 0;
 };
 

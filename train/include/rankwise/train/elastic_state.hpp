@@ -57,6 +57,7 @@ class ElasticState {
   /// Returns the number of steps that count so far, including those of earlier generations and of
   /// the checkpoint.
   std::int64_t step() const { return step_; }
+  /// Returns where the constructor has found the state.
   Origin origin() const { return origin_; }
   /// Returns whether the state was lost with its members, so that the run has gone back to a
   /// checkpoint or to the start. Rank 0 has then said so on standard error.

@@ -71,21 +71,24 @@ class GradientGuard {
   /// With `max_norm` or `loss_scale`, it throws a UsageError for a 16-bit gradient that no Sgd or
   /// AdamW holds, or that another guard scales.
   [[nodiscard]] bool admit(CallSite site = Here::current());
-  /// Does the same on the current stream, and returns the verdict as a Bool scalar, which the next
-  /// call overwrites. With all gradients on a GPU, the host waits for that GPU only in the steps
-  /// that compare replicas. It can be captured into a CUDA graph, and then compares nothing.
+  /// Collective: does what admit() does on the current stream, and returns its result as a Bool
+  /// scalar, which the next call overwrites. With all gradients on a GPU, the host waits for that
+  /// GPU only in the steps that compare replicas. It can be captured into a CUDA graph, and then
+  /// compares nothing.
   [[nodiscard]] Tensor admit_on_stream(CallSite site = Here::current());
 
   /// Returns the global norm that the last admit() measured, after unscaling and before clipping.
   /// Its bits do not depend on how the gradients are split among the members. With gradients
-  /// on a GPU, this function and the next wait for the current stream.
+  /// on a GPU, it waits for the current stream.
   double norm(const CallSite& site = Here::current()) const;
   /// Returns the current loss scale, by which the backward pass must multiply the gradient of the
   /// loss. Without the option `loss_scale`, it is 1. On a GPU without values, it never changes.
+  /// With gradients on a GPU, it waits for the current stream.
   double loss_scale(const CallSite& site = Here::current()) const;
-  /// These two return the same numbers as Float64 scalars, without waiting. Like the verdict, they
-  /// are read-only views of the guard's memory, which is on the GPU if the gradients are.
+  /// Returns norm() as a Float64 scalar, without waiting. It is a read-only view of the guard's
+  /// memory, which is on the GPU if the gradients are.
   Tensor norm_tensor() const;
+  /// Returns loss_scale() as a Float64 scalar, in the same way as norm_tensor().
   Tensor loss_scale_tensor() const;
   /// Returns the state for a checkpoint: the loss scale, and the count of steps towards its next
   /// doubling. Without the option `loss_scale`, the state is empty.

@@ -33,9 +33,9 @@ namespace rankwise::train {
 
 /// The options of Sgd. All are finite and at least 0, and the momentum is below 1.
 struct SgdOptions {
-  double learning_rate = 0.01;
-  double momentum = 0;
-  double weight_decay = 0;
+  double learning_rate = 0.01;  ///< The rate until set_learning_rate() changes it.
+  double momentum = 0;          ///< The share of the velocity that a step keeps.
+  double weight_decay = 0;      ///< The factor by which the value is added to the gradient.
 };
 
 /// Stochastic gradient descent with momentum and weight decay. A step computes:
@@ -76,11 +76,11 @@ class Sgd {
 
 /// The options of AdamW. All are finite and at least 0, and the betas are below 1.
 struct AdamWOptions {
-  double learning_rate = 1e-3;
-  double beta1 = 0.9;
-  double beta2 = 0.999;
-  double epsilon = 1e-8;
-  double weight_decay = 0.01;
+  double learning_rate = 1e-3;  ///< The rate until set_learning_rate() changes it.
+  double beta1 = 0.9;           ///< The decay of the gradient's running mean.
+  double beta2 = 0.999;         ///< The decay of the running mean of its square.
+  double epsilon = 1e-8;        ///< The term that is added to the denominator.
+  double weight_decay = 0.01;   ///< A step multiplies the value by 1 - rate * weight_decay.
 };
 
 /// Adam with bias correction and decoupled weight decay.
@@ -93,17 +93,11 @@ class AdamW {
   AdamW(AdamW&&) = default;
   AdamW& operator=(AdamW&&) = default;
 
-  /// Sets the learning rate of the following steps. It must be finite and at least 0. While a
-  /// CUDA graph holds a step, the change is queued on the current stream, which must be the one
-  /// that launches the graph. During a capture, it throws a UsageError.
+  /// Sets the learning rate of the following steps, under the rules of Sgd::set_learning_rate().
   void set_learning_rate(double rate, const CallSite& site = std::source_location::current());
-  /// Updates the values from their gradients, on a GPU on the current stream. It makes no
-  /// communication call. On the simulator, it throws a RaceError and changes nothing if a call in
-  /// flight uses a value or writes a gradient.
+  /// Updates the values and the moments from the gradients, under the rules of Sgd::step().
   void step(CallSite site = std::source_location::current());
-  /// Steps only if `condition`, which is one Bool, is true. A condition on the parameters' GPU is
-  /// read by the kernels, so the host does not wait for it. One without a value, under the device
-  /// "meta", counts as true.
+  /// Steps only if `condition`, which is one Bool, is true, under the rules of Sgd::step_if().
   void step_if(const Tensor& condition, CallSite site = std::source_location::current());
   /// Returns the state for a checkpoint: each parameter's moments and count of steps, but not the
   /// options or the learning rate.
@@ -116,7 +110,7 @@ class AdamW {
   AdamWOptions options_;
   std::vector<Tensor> means_;    // The first moments.
   std::vector<Tensor> squares_;  // The second moments.
-  // Those of beta1 and beta2, for one device after another.
+  // The tables of beta1 and beta2, for one device after another.
   std::vector<std::shared_ptr<const detail::PowerTable>> powers_;
 };
 

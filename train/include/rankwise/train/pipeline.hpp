@@ -106,12 +106,15 @@ class Pipeline {
   /// values, dtypes or shapes, or in how they are sharded.
   std::int64_t compute_gradients(Replicas& replicas, const Stage& stage,
                                  CallSite site = Here::current());
+  /// The same, with a Stage for each of this member's chunks.
   std::int64_t compute_gradients(Replicas& replicas, const std::vector<Stage>& chunks,
                                  CallSite site = Here::current());
-  /// Does the same without making the host wait, as Replicas::queue_gradients() does. Each of the
-  /// pipeline's transfers may then block where it is made. So a callback must not wait for a
-  /// transfer of its own from a later pass of another stage, or for any from a later stage.
+  /// Collective: does what compute_gradients() does without making the host wait, as
+  /// Replicas::queue_gradients() does. Each of the pipeline's transfers may then block where it is
+  /// made. So a callback must not wait for a transfer of its own from a later pass of another
+  /// stage, or for any from a later stage.
   Tensor queue_gradients(Replicas& replicas, const Stage& stage, CallSite site = Here::current());
+  /// The same, with a Stage for each of this member's chunks.
   Tensor queue_gradients(Replicas& replicas, const std::vector<Stage>& chunks,
                          CallSite site = Here::current());
 
@@ -119,10 +122,13 @@ class Pipeline {
   /// the parameters' gradients. Returns the sum of the numbers that `loss` returned. Without
   /// backward passes only the last stage learns that sum, and the others return 0.
   std::int64_t run(const Stage& stage, CallSite site = Here::current());
+  /// The same, with a Stage for each of this member's chunks.
   std::int64_t run(const std::vector<Stage>& chunks, CallSite site = Here::current());
-  /// Does the same without making the host wait, under the rule of queue_gradients(). The sum is an
-  /// Int64 scalar on the stage's GPU, or else on the host. The next queue_run() overwrites it.
+  /// Collective: does what run() does without making the host wait, under the rule of
+  /// queue_gradients(). The sum is an Int64 scalar on the stage's GPU, or else on the host. The
+  /// next queue_run() overwrites it.
   Tensor queue_run(const Stage& stage, CallSite site = Here::current());
+  /// The same, with a Stage for each of this member's chunks.
   Tensor queue_run(const std::vector<Stage>& chunks, CallSite site = Here::current());
 
   /// Returns the peak size in bytes of the buffers behind the MicroBatch tensors. Meta tensors
@@ -133,7 +139,7 @@ class Pipeline {
   Tensor step(Replicas& replicas, std::span<const Stage> chunks, bool queued, CallSite site);
   Tensor run_passes(std::span<const Stage> chunks, bool queued, CallSite site);
 
-  ProcessGroup group_;  // It has the members of the constructor's group, but is another.
+  ProcessGroup group_;  // A private group with the members of the constructor's.
   std::shared_ptr<const detail::StageOrder> order_;
   std::shared_ptr<detail::BufferPool> pool_;
   std::shared_ptr<detail::BufferPool> counts_pool_;

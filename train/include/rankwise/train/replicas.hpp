@@ -43,8 +43,8 @@ class Replicas {
   std::int64_t compute_gradients(const Backward& backward,
                                  CallSite site = std::source_location::current());
 
-  /// Collective: computes the same gradients, but leaves the counting to the GPU. On NCCL, the host
-  /// then does not wait in any step but the first, and those steps can be captured into a Graph.
+  /// Collective: does what compute_gradients() does, but counts the samples on the GPU. On NCCL,
+  /// the host then waits only in the first step, and later steps can be captured into a Graph.
   /// Returns the total as an Int64 scalar on the gradients' GPU, or else on the host. It is written
   /// on the current stream, and the next queued step overwrites it.
   ///
@@ -62,8 +62,8 @@ class Replicas {
   ///
   /// Throws a UsageError if the two differ in rounds(), if the experts' group has a rank that this
   /// one lacks, if a name is in both, if either has been in such a call before, or if this
-  /// object's parameters() or state() has been called. This object
-  /// keeps the experts' state alive, and running a step of `experts` itself becomes a UsageError.
+  /// object's parameters() or state() has been called. This object keeps the experts' state alive,
+  /// and running a step of `experts` itself becomes a UsageError.
   void add_experts(Replicas& experts, CallSite site = std::source_location::current());
 
   /// Declares that the current micro-batch does not use parameter `name`. Optimizers skip a

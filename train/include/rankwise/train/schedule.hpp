@@ -33,8 +33,8 @@ using Schedule = std::vector<std::vector<Action>>;
 /// the activations of every micro-batch at once.
 Schedule gpipe(int stages, int micro_batches);
 /// Returns the 1F1B schedule, in which forward and backward passes alternate once the pipeline is
-/// full. It has the same bubble as GPipe, but stage s holds the activations of at most `stages` -
-/// s micro-batches.
+/// full. It has the same bubble as GPipe, but stage s holds the activations of at most
+/// `stages - s` micro-batches.
 Schedule one_f_one_b(int stages, int micro_batches);
 /// Returns Megatron-LM's interleaved 1F1B schedule, in which each stage has `chunks` pieces of the
 /// model. If `micro_batches` is a multiple of `stages`, a stage is idle for 1 / `chunks` of the

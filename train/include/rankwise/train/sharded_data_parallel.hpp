@@ -54,12 +54,15 @@ struct ShardingOptions {
   /// The device of the parameters. The default is the group's.
   std::optional<Device> device;
 
-  // These five have the same meaning as in DataParallelOptions. Of `shard_size` and
-  // `context_size`, one must divide the other.
+  /// As DataParallelOptions::micro_batches.
   int micro_batches = 0;
+  /// As DataParallelOptions::tree_order.
   bool tree_order = false;
+  /// As DataParallelOptions::context_size. Of this and `shard_size`, one must divide the other.
   int context_size = 1;
+  /// As DataParallelOptions::separate_model.
   bool separate_model = false;
+  /// As DataParallelOptions::gradient_dtype.
   std::optional<DType> gradient_dtype;
 
   /// Whether the model adds its gradients to those that backward() lends, which are then float32
@@ -105,9 +108,9 @@ class ShardedDataParallel : public Replicas {
   void forward(std::size_t unit, const Use& use, CallSite site = Here::current());
   /// Calls `use` with the gathered values of a unit and its gradients, which `use` fills. The
   /// gradients are zero at the unit's first use in a micro-batch, except with the option
-  /// `accumulate_in_place`. Call it only within
-  /// compute_gradients(), after the calls of forward() and in falling order of unit. The
-  /// parameters of a unit that is skipped count as unused in that micro-batch.
+  /// `accumulate_in_place`. Call it only within compute_gradients(), after the calls of forward()
+  /// and in falling order of unit. The parameters of a unit that is skipped count as unused in that
+  /// micro-batch.
   ///
   /// In a pipeline's forward pass, a fused loss may call it in place of a unit's forward(), or
   /// right after that. The micro-batch's backward pass then goes on from those gradients.

@@ -1,5 +1,5 @@
-// Implements the naming and listing of checkpoints. The names
-// "SERIAL-step-STEP" and "partial-" with 16 hexadecimal digits are part of the format on disk.
+// Implements the naming and listing of checkpoints. The names "SERIAL-step-STEP" and "partial-"
+// with 16 hexadecimal digits are part of the format on disk.
 
 #include "checkpoint/folder/checkpoint_folder.hpp"
 

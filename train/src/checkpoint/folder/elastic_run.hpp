@@ -14,8 +14,8 @@
 
 namespace rankwise::train {
 
-/// The run has a random id, which stands in its manifests and in the name of its lock. So the
-/// members need not be told of a save, only of a load.
+/// The run has a random id, which is written into its manifests and the name of its lock. A later
+/// generation recognizes the run's saves by that id, so the members need be told only of loads.
 class ElasticRun {
  public:
   /// Collective: passes the latest that any member remembers of `folder` to all members, and to the

@@ -11,8 +11,9 @@
 
 namespace rankwise::train {
 
-/// It makes no communication call, and every failure is a CheckpointError. It keeps a few MiB of
-/// small entries in memory from the first step to the last, and reads the large ones in slices.
+/// A StateLoader makes no communication call, and every failure is a CheckpointError. It keeps a
+/// few MiB of small entries in memory from the first step to the last, and reads the large ones in
+/// slices.
 class StateLoader {
  public:
   using Entries = std::map<std::string, detail::StateEntry>;

@@ -35,7 +35,7 @@ class Checkpoints::Saver {
 
   fs::path save(const detail::HelperCall& call, const Arguments& arguments);
   void start_save(const detail::HelperCall& call, const Arguments& arguments);
-  /// Every save and every load begins with this.
+  /// Every save and every load begins with a call of this function.
   std::optional<fs::path> wait(const detail::HelperCall& call);
   /// Collective: under run_elastic(), lets later generations know what a load has found.
   void share_load(const detail::HelperCall& call);
