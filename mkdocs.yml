@@ -126,5 +126,6 @@ plugins:
             EXCLUDE_SYMBOLS: detail
             EXTRACT_ALL: true
             INPUT_FILTER: '"sed -Ezf docs/site/comments.sed"'
+            PREDEFINED: __CUDACC__
             XML_NS_MEMB_FILE_SCOPE: true
             XML_PROGRAMLISTING: false
