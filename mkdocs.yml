@@ -23,6 +23,7 @@ nav:
           - Testing without a GPU: docs/virtual-gpu.md
           - Replicas that drift apart: docs/drift.md
           - Checking PyTorch training: docs/pytorch-checks.md
+          - Testing with pytest: docs/pytest.md
       - Predict and measure:
           - Predicting time: docs/timing.md
           - Predicting a PyTorch script: docs/pytorch-meta.md

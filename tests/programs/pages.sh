@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# Sourced, after checks.sh, by the tests that run what the manual's pages show.
+# Sourced, after checks.sh, by the tests that build a page's files in a way of their own, or compare its
+# excerpts with an example. scripts/test-docs runs the pages' commands.
 
 # block PAGE TEXT: prints the page's first fenced block that holds the text.
 block() {
@@ -18,13 +19,6 @@ unpack() {
     first && language == "cpp" && !file { exit 1 }
     { first = 0 }
     file { print >file }' "$1" || fail "$1 has C++ without a file's name"
-}
-
-# follows STATUS PAGE TEXT: runs the page's block of commands that holds the text.
-follows() {
-  local commands
-  commands=$(block "$2" "$3")
-  exits "$1" bash -ec "$commands"
 }
 
 # shows PAGE TEXT: $output has each line of the page's block that holds the text.
