@@ -1,4 +1,4 @@
-"""Reads a sum before its all_reduce has ended. On GPUs, that gives a wrong norm now and then:
+"""Reads a sum before its all_reduce has ended. On GPUs, that may give a wrong norm:
 
 rankwise simulate -n 2 --device virtual missing_wait.py
 """
