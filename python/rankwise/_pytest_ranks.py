@@ -24,6 +24,7 @@ import torch
 from . import DeadlockError, Error, MismatchError, PeerError, TrainingWarning, _core
 from ._pytest_plugin import LONGREPR, PerRank
 from .torch._sim._simulation import Simulation, as_rank_main
+from .torch._util._site import origin
 
 # These end a test without failing it.
 _SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
@@ -51,7 +52,11 @@ def run_on_ranks(
 ) -> None:
     __tracebackhide__ = True
     findings: list[str] = []
-    simulation = Simulation(size, config, **options, label=True, on_warning=findings.append)
+    try:
+        simulation = Simulation(size, config, **options, label=True, on_warning=findings.append)
+    except Error as refusal:
+        vars(refusal)[LONGREPR] = _message_only(item, refusal)
+        raise
 
     def test(rank: int) -> None:
         device = torch.device("cpu")
@@ -100,6 +105,8 @@ def _run_in_rank(
 
     outcome = pytest.CallInfo.from_call(call, "call", reraise=KeyboardInterrupt)
     error = outcome.excinfo.value if outcome.excinfo else None
+    if isinstance(error, Error) and not item.config.getoption("fulltrace"):
+        _end_at_the_call(error)
     if error is not None and not isinstance(error, PeerError):
         report.longrepr = pytest.TestReport.from_item_and_call(item, outcome).longrepr
         # PyTorch passes some errors on as the text of its own.
@@ -109,6 +116,17 @@ def _run_in_rank(
     os.write(descriptor, pickle.dumps(report))
     if error is not None:
         raise error
+
+
+def _end_at_the_call(error: Error) -> None:
+    """Drops the frames of PyTorch and Rankwise that lie below the program's last one."""
+    entry, last = error.__traceback__, None
+    while entry is not None:
+        if origin(entry.tb_frame.f_code.co_filename) in ("user", "package"):
+            last = entry
+        entry = entry.tb_next
+    if last is not None:
+        last.tb_next = None
 
 
 @contextlib.contextmanager

@@ -208,17 +208,27 @@ def test_expected(rank):
 @pytest.mark.ranks(2, raises=rankwise.DeadlockError)
 def test_missing():
     pass
+
+@pytest.mark.ranks(1)
+def test_usage():
+    dist.broadcast(torch.ones(1), 5)
+
+@pytest.mark.ranks(1, config={"sead": 1})
+def test_config():
+    pass
 """)
-    result.assert_outcomes(failed=2, passed=1)
+    result.assert_outcomes(failed=4, passed=1)
     result.stdout.fnmatch_lines(
         [
             "E   rankwise.DeadlockError: deadlock: ranks 0 and 1 wait for each other",
             "*rank 0  recv from 1  float32[[]1]  test_it.py:6*",
             "*DID NOT RAISE*DeadlockError*",
+            "test_it.py:23: UsageError",
+            'E   rankwise.ConfigError: unknown key "sead"*',
         ]
     )
     assert result.outlines.count("[rank 0] once") == 1
-    assert "_simulation.py" not in result.stdout.str()
+    assert not re.search(r"rankwise/\S+\.py", result.stdout.str())
 
 
 def test_warnings_about_training(run):
