@@ -241,9 +241,8 @@ def liger_calls(module: str, dtype: torch.dtype, size: dict[str, int]) -> list[J
 def liger(folder: Path, gpu: str) -> Iterator[Json]:
     """Yields forward passes. Those with products run long enough to reach the power limit."""
     for r in read(folder / "modules.csv", gpu):
-        if (
-            r["module"] != "rope" and float(r["forward_ms"]) > 0.25
-        ):  # The shorter ones time the host.
+        # The shorter ones time the host.
+        if r["module"] != "rope" and float(r["forward_ms"]) > 0.25:
             pairs = (word.split("=") for word in r["shape"].split())
             size = {name: int(value) for name, value in pairs if value.isdigit()}
             calls = liger_calls(r["module"], getattr(torch, r["dtype"] or "float32"), size)

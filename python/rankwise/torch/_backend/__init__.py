@@ -39,10 +39,6 @@ def endpoint_of(default_group: dist.ProcessGroup | None) -> Endpoint:
     return default_group.endpoint
 
 
-def _class_for(endpoint: Endpoint) -> type[Group]:
-    return endpoint.group_class or Group
-
-
 def _create(options: Any, backend_options: object) -> Group:
     rank, size, name = options.group_rank, options.group_size, options.group_id
     # Only the caller's own object tells PyTorch's default from an equal timeout of the program's.
@@ -51,7 +47,7 @@ def _create(options: Any, backend_options: object) -> Group:
         endpoint = endpoint_of(dist.group.WORLD)
         description = getattr(options, "group_desc", "undefined")
         label = f"new_group {name}" if description == "undefined" else description
-        group = _class_for(endpoint)(endpoint, options.store, members, name, label, timeout_ns)
+        group = endpoint.group_class(endpoint, options.store, members, name, label, timeout_ns)
     else:
         _join.watch()
         if simulated := simulated_endpoint():
@@ -60,6 +56,6 @@ def _create(options: Any, backend_options: object) -> Group:
         else:
             endpoint = _tcp.join(options.store, rank, size, timeout_ns)
         endpoint.generation += 1
-        group = _class_for(endpoint)(endpoint, options.store, list(range(size)), name, None, None)
+        group = endpoint.group_class(endpoint, options.store, list(range(size)), name, None, None)
     group.wait_for_members()  # As on Gloo, a group is made once all its members have come.
     return group

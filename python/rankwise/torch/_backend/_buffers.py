@@ -82,17 +82,17 @@ class Buffers:
         return _real(self._source(self._accept(tensor, False), copy))
 
     def update(self, tensor: Tensor) -> Tensor:
-        """For a call that reads and writes it."""
+        """Returns the buffer for a tensor that the call both reads and writes."""
         tensor = self._accept(tensor, True)
-        return _real(self._landing_in(tensor, self._source(tensor)))
+        return _real(self._stage_output(tensor, self._source(tensor)))
 
     def write(self, tensor: Tensor) -> Tensor:
         tensor = self._accept(tensor, True)
-        buffer = tensor if self._fits(tensor) else self._room(tensor.numel(), tensor)
-        return _real(self._landing_in(tensor, buffer))
+        buffer = tensor if self._fits(tensor) else self._new_buffer(tensor.numel(), tensor)
+        return _real(self._stage_output(tensor, buffer))
 
     def read_all(self, tensors: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
-        """The tensors end to end, and the count of each one's elements."""
+        """Returns one buffer with the tensors end to end, and each one's number of elements."""
         return self._joined(tensors, written=False)
 
     def write_all(self, tensors: Sequence[Tensor]) -> tuple[Tensor, list[int]]:
@@ -111,8 +111,8 @@ class Buffers:
     def _joined(self, tensors: Sequence[Tensor], written: bool) -> tuple[Tensor, list[int]]:
         tensors = [self._accept(tensor, written) for tensor in tensors]
         counts = [tensor.numel() for tensor in tensors]
-        whole = self._room(sum(counts), tensors[0])
-        stage = self._landing_in if written else self._filled_from
+        whole = self._new_buffer(sum(counts), tensors[0])
+        stage = self._stage_output if written else self._stage_input
         for tensor, part in zip(tensors, whole.split(counts), strict=True):
             stage(tensor, part)
         return _real(whole), [2 * count for count in counts] if whole.is_complex() else counts
@@ -120,9 +120,9 @@ class Buffers:
     def _source(self, tensor: Tensor, copy: bool = False) -> Tensor:
         if self._fits(tensor) and self._factor is None and not copy:
             return tensor
-        return self._filled_from(tensor, self._room(tensor.numel(), tensor))
+        return self._stage_input(tensor, self._new_buffer(tensor.numel(), tensor))
 
-    def _filled_from(self, source: Tensor, buffer: Tensor) -> Tensor:
+    def _stage_input(self, source: Tensor, buffer: Tensor) -> Tensor:
         factor, data = self._factor, source.data
         self.copied_in.append(data)
         self._first_steps.append(
@@ -130,7 +130,7 @@ class Buffers:
         )
         return buffer
 
-    def _landing_in(self, target: Tensor, buffer: Tensor) -> Tensor:
+    def _stage_output(self, target: Tensor, buffer: Tensor) -> Tensor:
         # Through `data`, so that autograd sees no more of it than of any backend's writes.
         if (divisor := self._divisor) > 1:
             self._last_steps.append(lambda: buffer.data.div_(divisor, rounding_mode="trunc"))
@@ -164,11 +164,11 @@ class Buffers:
         return tensor.data.view(torch.uint8 if tensor.element_size() == 1 else torch.int16)
 
     def _fits(self, tensor: Tensor) -> bool:
-        """The views of `conj()` and `conj().imag` only note a sign, which their memory lacks."""
+        """Whether it can be used in place. A view by `conj()` has a sign that its memory lacks."""
         here = tensor.is_cpu if self.gpu == HOST else _cuda.gpu_of(tensor) == self.gpu
         return here and tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
 
-    def _room(self, elements: int, like: Tensor) -> Tensor:
+    def _new_buffer(self, elements: int, like: Tensor) -> Tensor:
         if self.gpu == HOST:
             return torch.empty(elements, dtype=like.dtype, device="cpu")
         return _cuda.empty(elements, like.dtype, self.gpu)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rankwise import Error, _core
 from rankwise._core import Kind
+from rankwise.torch._util._site import Site
 
 from ._buffers import Buffers
 
@@ -23,7 +24,7 @@ class Call:
     peer: int
     rows: Sequence[int]
     recv_rows: Sequence[int]
-    site: tuple[str, int]
+    site: Site
     timeout_ns: int
     is_transfer: bool
     blocking: bool

@@ -2,7 +2,7 @@
 
 Most calls go to the library at once. Two kinds are held back, and start within the rank's later
 calls and waits: a collective that must follow a staged one, and a receive without `src`, which
-becomes an ordinary receive once a send has arrived. Later calls line up behind a held one.
+becomes an ordinary receive once a send has arrived. Later calls queue behind a held one.
 """
 
 import abc
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 class Endpoint(abc.ABC):
     finds_races = False  # Whether the library refuses two calls in flight on the same memory.
-    group_class: "type[Group] | None" = None  # It is set if the groups are of a subclass.
+    group_class: "type[Group]"  # Each subclass sets it.
 
     def __init__(self, native: _core.Rank, rank: int, timeout_ns: int) -> None:
         self.native = native
@@ -83,19 +83,19 @@ class Endpoint(abc.ABC):
     def submit(self, call: Call) -> None:
         blocking = call.blocking
         with self.lock:
-            line = self._line_for(call)
-            if line is None and blocking and not self._must_poll(call, 0):
+            held = self._held_before(call)
+            if held is None and blocking and not self._must_poll(call, 0):
                 self._start(call, True)
                 if self._queues:
                     self._end_in_order(call)
                 else:
                     call.buffers.finish()
                 return
-            if line is None:
+            if held is None:
                 self._start(call)
             else:
                 _synchronize_stream(call)
-                line.append(call)
+                held.append(call)
             call.number = next(self._numbers)
             self._pending[call] = None
             if not call.is_transfer:
@@ -148,7 +148,7 @@ class Endpoint(abc.ABC):
         return call.ended
 
     def end_dropped(self) -> None:
-        """Nobody will wait for these, and the program may know by now that they have finished."""
+        """Ends the finished calls whose `Work` is gone, since the program may use their results."""
         if not (self.dropped or self._dropped_series):
             return
         with self.lock:
@@ -164,7 +164,7 @@ class Endpoint(abc.ABC):
             self._advance()
 
     def end_held(self) -> None:
-        """A collective on NCCL must not overtake these."""
+        """Waits for the held collectives, so that one on NCCL cannot overtake them."""
         if self._held:
             with self.lock:
                 held = list(self._held)
@@ -224,8 +224,8 @@ class Endpoint(abc.ABC):
     def _pause(self, handle: _core.Handle | None, waited_ns: int) -> None:
         """Lets some time pass within a wait that polls, or less if the handle's call finishes."""
 
-    def _line_for(self, call: Call) -> deque[Call] | None:
-        """The held calls behind which it must line up, or None if it can start."""
+    def _held_before(self, call: Call) -> deque[Call] | None:
+        """Returns the queue of held calls that it must join, or None if it can start."""
         if call.is_transfer:
             if call.kind is Kind.SEND:
                 return None
@@ -251,21 +251,21 @@ class Endpoint(abc.ABC):
                 del self._unmatched[group]
 
     def _find_source(self, call: Call) -> bool:
-        """Senders take turns, so that a busy one cannot starve the others."""
+        """Picks a waiting sender, round-robin, so that a busy one cannot starve the others."""
         if senders := self.block(self.native.senders, call.group):
             later = (sender for sender in senders if sender > self._last_source)
             call.peer = self._last_source = next(later, senders[0])
         return bool(senders)
 
     def _awaited_for(self, call: Call) -> Call:
-        """The call itself, or for a held collective the earlier one that must end first."""
+        """Returns the call, or for a held collective the earlier one that must end first."""
         if call.handle is not None or call.ended or call.is_transfer:
             return call
         first = self._held[0]
         return self._queues[first.group].oldest() if first.follows_earlier else first
 
     def _must_poll(self, call: Call, waited_ns: int) -> bool:
-        """A wait in the library would keep held calls from starting, and other threads out."""
+        """Whether a wait in the library would keep held calls or other threads from going on."""
         held = self._unmatched or (self._held and call.is_transfer)
         return bool(held) or self._other_threads_may_call(waited_ns)
 
@@ -325,13 +325,13 @@ class Endpoint(abc.ABC):
 
 
 def _synchronize_stream(call: Call) -> None:
-    """Another stream may be current when a held call reads its inputs."""
+    """Waits for the inputs now, since another stream may be current when the call starts."""
     if call.buffers.through_host and torch.accelerator.is_available():
         torch.accelerator.current_stream(call.buffers.accesses[0][0].device).synchronize()
 
 
 def failure_in(error: BaseException | None) -> BaseException | None:
-    """An exit with status 0 is none. Another may have been made of an error, which says more."""
+    """Returns None for an exit with status 0, and for any other exit the error that caused it."""
     if not isinstance(error, SystemExit):
         return error
     return None if error.code in (None, 0) else error.__context__ or error

@@ -47,9 +47,10 @@ def make(
     outputs: list[Tensor],
     caller: FrameType | None,
 ) -> "Future[list[Tensor]]":
-    """Within `Join`, a rank without inputs runs DDP's hook outside any backward pass.
+    """Returns a future that has `outputs` once `wait` has returned.
 
-    The hook's callbacks may make calls, so while `joining` no rank defers them.
+    Within `Join`, a rank without inputs runs DDP's hook outside any backward pass. The hook's
+    callbacks may make calls, so while `joining` no rank defers them.
     """
     future = Future[list[Tensor]]()
     from_python = _is_from_python(caller)
@@ -70,7 +71,10 @@ def make(
 
 
 def needs_type(outputs: list[Tensor], caller: FrameType | None) -> bool:
-    """The C++ hook FP16_COMPRESS insists on the type, and a future with a type knows no streams."""
+    """Whether the caller may be the C++ hook FP16_COMPRESS, which needs a typed future.
+
+    No other caller gets one, because a typed future does not know CUDA's streams.
+    """
     return bool(outputs) and outputs[0].dtype is torch.float16 and not _is_from_python(caller)
 
 
@@ -116,7 +120,7 @@ def _in_gradient_hook() -> bool:
 
 @functools.cache
 def _watch_waits() -> None:
-    """A hook may wait for a future that it has derived from a deferred one, in any way."""
+    """Makes any wait complete the deferred futures, since its own may be derived from one."""
     base = private("torch._C", "Future")
 
     def after_deferred(function: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -29,7 +29,7 @@ Tensors = Tensor | list[Tensor]
 
 
 def _hidden_from_the_compiler(cls: type[T]) -> type[T]:
-    """torch.compile cannot trace into the calls, as it cannot into any backend's."""
+    """Keeps torch.compile from tracing into the calls, which no other backend allows either."""
     for name, method in list(vars(cls).items()):
         if getattr(method, "__annotations__", {}).get("return") is Work:
             setattr(cls, name, torch.compiler.disable(method))
@@ -211,7 +211,7 @@ class Group(GroupBase):
         return tensors
 
     def _counts(self, tensor: Tensor, splits: Sequence[int]) -> list[int]:
-        """The elements in each split of rows."""
+        """Returns the number of elements in each split of the rows."""
         size, rows = len(self._members), tensor.shape[0] if tensor.dim() else 1
         if not splits and rows % size:
             raise UsageError(f"all_to_all_single: {rows} rows cannot be split evenly in {size}")
@@ -219,7 +219,7 @@ class Group(GroupBase):
         return [split * row for split in splits or [rows // size] * size]
 
     def _allreduce_sparse(self, tensor: Tensor, opts: Any) -> None:
-        """It travels dense, and the result has the entries that any member has."""
+        """Reduces it as a dense tensor. The result has each entry that any member has."""
         own = tensor.detach().coalesce()
         # to_dense() loses a single value that was made by `expand`, as a sum's gradient is.
         dense = own.values().new_zeros(own.shape)
@@ -270,5 +270,5 @@ def _view_of(tensor: Tensor) -> object:
 
 
 def _uneven(counts: list[int]) -> list[int]:
-    """Empty if they are all the same."""
+    """Returns the counts, or an empty list if they are all the same."""
     return counts if len(set(counts)) > 1 else []

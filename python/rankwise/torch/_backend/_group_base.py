@@ -146,7 +146,10 @@ class GroupBase(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        """monitored_barrier needs one. With one at the start, PyTorch would look for a backend."""
+        """monitored_barrier needs a device type, but a new group must have none.
+
+        Otherwise PyTorch would look for a backend of that type while it registers the group.
+        """
         known = private(C10D, "_world").pg_names
         return [torch.device("cpu")] if self in known else []
 
@@ -174,7 +177,7 @@ class GroupBase(dist.ProcessGroup):
 
         So have the calls of `async_save`, which ranks mix with their other calls in any order.
         """
-        saves = threading.current_thread().name.startswith(CHECKPOINT_THREAD)
+        saves = on_checkpoint_thread()
         if (tag, saves) not in self._natives:
             label = (self._label or "world") + (f", tag {tag}" if tag else "")
             label += ", async_save" if saves else ""
@@ -184,7 +187,7 @@ class GroupBase(dist.ProcessGroup):
         return self._natives[tag, saves]
 
     def _buffers(self, tensor: Tensor) -> Buffers:
-        """For a collective. `tensor` decides whether it runs on the GPU."""
+        """Returns a collective's buffers. `tensor` decides whether it runs on the GPU."""
         gpu = self.endpoint.gpu
         if gpu is None or _cuda.gpu_of(tensor) == HOST:
             return Buffers()
@@ -209,7 +212,7 @@ class GroupBase(dist.ProcessGroup):
         return Buffers(gpu.routes.for_transfer(f"{self._key}/{tag}/{ends}", self._members[peer]))
 
     def _gather_gpus(self, own: GpuInfo) -> list[GpuInfo]:
-        """It blocks until all members have come, as a group's first call on "nccl" does."""
+        """Returns all members' GPUs. It waits for them, as a first call on "nccl" does."""
         buffers = Buffers()
         buffers.name = "the GPU of a first call on CUDA tensors"  # A mismatch shows this.
         source = buffers.read(torch.tensor(own, device="cpu"))
@@ -230,7 +233,7 @@ class GroupBase(dist.ProcessGroup):
         recv_rows: Sequence[int] = (),
         tag: int = 0,
     ) -> list[Call]:
-        """The call, unless it has blocked until its end. `_work` starts one that is on the GPU."""
+        """Returns the call, or nothing if it has ended. `_work` starts one that is on the GPU."""
         timeout_ns = _timeouts.given(getattr(opts, "timeout", None)) or self._timeout_ns
         group, site, transfer = self._native(tag), call_site(), kind in _TRANSFERS
         blocking = not getattr(opts, "asyncOp", True)
@@ -289,6 +292,10 @@ class GroupBase(dist.ProcessGroup):
             work.calls = calls  # The endpoint pairs it with its other end.
         else:
             work.batches[0].calls += calls
+
+
+def on_checkpoint_thread() -> bool:
+    return threading.current_thread().name.startswith(CHECKPOINT_THREAD)
 
 
 def _key_of(identity: object) -> int:

@@ -18,7 +18,7 @@ def watch() -> None:
 
 
 def _notify(notify: Any, joinable: Any) -> Any:
-    """The rank has inputs. DDP then holds this work in C++, without its Python half."""
+    """Keeps the work of a rank that has inputs alive, since DDP holds only its C++ object."""
     work = notify(joinable)
     if isinstance(work, Work) and (work.calls or work.batches):
         joinable.join_process_group.endpoint.join_work = work
@@ -26,7 +26,7 @@ def _notify(notify: Any, joinable: Any) -> Any:
 
 
 def _leave(leave: Any, join: Any, *exception: object) -> Any:
-    """The rank has run out of inputs."""
+    """Waits for that work, once the rank has run out of inputs."""
     if endpoint := getattr(join._process_group, "endpoint", None):
         kept, endpoint.join_work = endpoint.join_work, None
         if kept is not None and exception[0] is None:

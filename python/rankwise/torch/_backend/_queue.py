@@ -14,17 +14,17 @@ from torch import Tensor
 from ._call import Call
 
 _Range = tuple[int, int]  # The first address, and the one past the last.
-_Sort = tuple[bool, bool, int]  # Whether staged, whether written, and the bits of the length.
+_Category = tuple[bool, bool, int]  # Whether staged, whether written, and the bits of the length.
 
 
 class Queue:
     def __init__(self, orders_all: bool) -> None:
         self._orders_all = orders_all  # Whether calls that are not staged conflict too.
-        self._calls: OrderedDict[Call, list[tuple[_Sort, _Range]]] = OrderedDict()
+        self._calls: OrderedDict[Call, list[tuple[_Category, _Range]]] = OrderedDict()
         self._unindexed: dict[Call, None] = {}  # Their ranges wait until a conflict is possible.
         self._staged = 0
         # Sorted lists. The ranges of one list have similar lengths, which keeps a search short.
-        self._ranges: dict[_Sort, list[_Range]] = {}
+        self._ranges: dict[_Category, list[_Range]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._calls)
@@ -39,11 +39,11 @@ class Queue:
     def remove(self, call: Call) -> None:
         self._unindexed.pop(call, None)
         self._staged -= call.buffers.staged
-        for sort, extent in self._calls.pop(call):
-            ranges = self._ranges[sort]
+        for category, extent in self._calls.pop(call):
+            ranges = self._ranges[category]
             del ranges[bisect.bisect_right(ranges, extent) - 1]
             if not ranges:
-                del self._ranges[sort]
+                del self._ranges[category]
 
     def conflicts_with(self, call: Call) -> bool:
         """Whether it shares memory with an earlier call, and must wait for that to end."""
@@ -51,8 +51,8 @@ class Queue:
             return False
         for earlier in self._unindexed:
             self._calls[earlier] = entries = _entries(earlier)
-            for sort, extent in entries:
-                bisect.insort(self._ranges.setdefault(sort, []), extent)
+            for category, extent in entries:
+                bisect.insort(self._ranges.setdefault(category, []), extent)
         self._unindexed.clear()
         return any(
             _overlaps(ranges, extent, 1 << bits)
@@ -62,7 +62,7 @@ class Queue:
         )
 
 
-def _entries(call: Call) -> list[tuple[_Sort, _Range]]:
+def _entries(call: Call) -> list[tuple[_Category, _Range]]:
     entries, staged = [], call.buffers.staged
     for tensor, written in call.buffers.accesses:
         begin, end = extent_of(tensor)
@@ -72,7 +72,7 @@ def _entries(call: Call) -> list[tuple[_Sort, _Range]]:
 
 
 def extent_of(tensor: Tensor) -> _Range:
-    """From its first element to the end of its last."""
+    """Returns the address of its first element, and that of the end of its last."""
     begin = tensor.data_ptr()
     if tensor.is_contiguous():  # Every empty tensor is.
         return begin, begin + tensor.nbytes

@@ -24,7 +24,7 @@ from rankwise import TimeoutError, _core
 _HINT = "\nhint: only ranks of one job meet, so give each job a MASTER_PORT of its own"
 
 
-class Meeting(NamedTuple):
+class JobInfo(NamedTuple):
     address: str  # Where rank 0 listens.
     job: str  # Random, so that no rank of another job or attempt is let in.
     siblings: dict[int, int]  # The pid of each rank that has the same parent process as this one.
@@ -40,10 +40,10 @@ class _Question(NamedTuple):
 
 
 @contextlib.contextmanager
-def meet(
+def rendezvous(
     store: dist.Store, config: _core.Config, rank: int, size: int, nccl: bool
-) -> Iterator[Meeting]:
-    """Rank 0 keeps its port reserved until the block ends."""
+) -> Iterator[JobInfo]:
+    """Waits for all ranks. Rank 0 keeps its port reserved until the block ends."""
     # Two jobs with one MASTER_PORT reach the same store. The launcher's id keeps their keys apart.
     server = _tcp_store_under(store)
     job = config.find_job(server.host if server is not None else socket.gethostname())
@@ -53,18 +53,18 @@ def meet(
         yield _ask(store, rank, own, seconds)
         return
     # A socket that is bound, but does not listen, keeps the port for the library's.
-    with socket.socket() as keeper:
-        keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        keeper.bind(("", 0))
-        yield _answer(store, size, own, keeper.getsockname()[1], seconds)
+    with socket.socket() as reservation:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("", 0))
+        yield _answer(store, size, own, reservation.getsockname()[1], seconds)
 
 
-def _ask(store: dist.Store, rank: int, own: _Question, seconds: float) -> Meeting:
+def _ask(store: dist.Store, rank: int, own: _Question, seconds: float) -> JobInfo:
     store.set(f"question/{rank}", json.dumps(own))
     job = _read(store, f"answer/{own.id}", rank, seconds)
     store.set(f"confirmed/{job}/{rank}", json.dumps(own))
-    address, siblings, nccl = json.loads(_read(store, f"meeting/{own.id}", rank, seconds))
-    return Meeting(address, job, dict(siblings), nccl)
+    address, siblings, nccl = json.loads(_read(store, f"job/{own.id}", rank, seconds))
+    return JobInfo(address, job, dict(siblings), nccl)
 
 
 def _read(store: dist.Store, key: str, rank: int, seconds: float) -> str:
@@ -83,7 +83,7 @@ def _read(store: dist.Store, key: str, rank: int, seconds: float) -> str:
     return store.get(key).decode()
 
 
-def _answer(store: dist.Store, size: int, own: _Question, port: int, seconds: float) -> Meeting:
+def _answer(store: dist.Store, size: int, own: _Question, port: int, seconds: float) -> JobInfo:
     job, members = own.id, {0: own}
     start = time.monotonic()
     while missing := [rank for rank in range(size) if rank not in members]:
@@ -104,13 +104,13 @@ def _answer(store: dist.Store, size: int, own: _Question, port: int, seconds: fl
     host = _host_of_rank_zero(store, one_host=all(m.host == own.host for m in members.values()))
     address = f"{f'[{host}]' if ':' in host else host}:{port}"
     nccl = all(member.nccl for member in members.values())
-    families: dict[tuple[str, int], list[tuple[int, int]]] = {}
+    by_parent: dict[tuple[str, int], list[tuple[int, int]]] = {}
     for rank, member in members.items():
-        families.setdefault((member.host, member.parent), []).append((rank, member.pid))
+        by_parent.setdefault((member.host, member.parent), []).append((rank, member.pid))
     for member in members.values():
-        siblings = families[member.host, member.parent]
-        store.set(f"meeting/{member.id}", json.dumps((address, siblings, nccl)))
-    return Meeting(address, job, dict(families[own.host, own.parent]), nccl)
+        siblings = by_parent[member.host, member.parent]
+        store.set(f"job/{member.id}", json.dumps((address, siblings, nccl)))
+    return JobInfo(address, job, dict(by_parent[own.host, own.parent]), nccl)
 
 
 def _peek(store: dist.Store, key: str) -> _Question | None:
@@ -130,7 +130,11 @@ def _host_of_rank_zero(store: dist.Store, one_host: bool) -> str:
 
 
 def _own_address_toward(host: str, port: int) -> str:
-    """The store may be on another host than rank 0, or behind a service that forwards one port."""
+    """Returns the address from which this host reaches the store.
+
+    The store's own address does not always lead to rank 0: the store may be on another host, or
+    behind a service that forwards only one port.
+    """
     with contextlib.suppress(OSError):
         for family, kind, _, _, address in socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM):
             with contextlib.suppress(OSError), socket.socket(family, kind) as route:

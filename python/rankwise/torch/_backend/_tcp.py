@@ -16,11 +16,13 @@ import torch.distributed as dist
 from rankwise import ConfigError, DeadlockError, Error, PeerError, UsageError, _core
 from rankwise.torch._util._site import frames, origin
 
-from . import _rendezvous, _timeouts
+from . import _timeouts
 from ._endpoint import Endpoint, T, failure_in
 from ._gpu import _cuda
 from ._gpu._gpu_calls import GpuCalls
 from ._gpu._routes import Routes
+from ._group import Group
+from ._rendezvous import rendezvous
 
 _DISTRIBUTED = os.path.dirname(dist.__file__)
 _THREAD_START_NS = 500_000_000  # By then, a thread that was just started shows what it runs.
@@ -29,6 +31,8 @@ _REAPING_S = 2  # torchrun looks at its processes every 0.1 s.
 
 
 class TcpEndpoint(Endpoint):
+    group_class = Group
+
     def __init__(
         self, native: _core.Rank, rank: int, timeout_ns: int, siblings: dict[int, int]
     ) -> None:
@@ -90,7 +94,9 @@ class TcpEndpoint(Endpoint):
     def _note_blame(self, error: Error) -> None:
         if isinstance(error, PeerError | DeadlockError) and self.rank not in error.ranks:
             self._blamed = [self._siblings[rank] for rank in error.ranks if rank in self._siblings]
-            multiprocessing.util.Finalize(None, _outlive, (self._blamed,), exitpriority=-1)
+            multiprocessing.util.Finalize(
+                None, _wait_until_reaped, (self._blamed,), exitpriority=-1
+            )
 
     def _exit(self) -> None:
         status = 0
@@ -99,7 +105,7 @@ class TcpEndpoint(Endpoint):
         except Error:  # Python would print it, and still exit with status 0.
             traceback.print_exc()
             status = 1
-        _outlive(self._blamed)
+        _wait_until_reaped(self._blamed)
         if status:
             os._exit(status)
 
@@ -108,7 +114,7 @@ def _may_call(file: str) -> bool:
     return origin(file) == "user" or file.startswith(_DISTRIBUTED)
 
 
-def _outlive(pids: list[int]) -> None:
+def _wait_until_reaped(pids: list[int]) -> None:
     """Waits until the parent has reaped these, since a launcher blames the first rank to exit."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
@@ -140,13 +146,13 @@ def join(store: dist.Store, rank: int, size: int, timeout_ns: int | None) -> End
     config.device, config.rank, config.world_size = "cpu", rank, size
     required = config.backend == "nccl"
     wanted = required or (not config.backend and _cuda.has_gpu())
-    with _rendezvous.meet(store, config, rank, size, wanted) as meeting:
-        if required and not meeting.nccl:
+    with rendezvous(store, config, rank, size, wanted) as job_info:
+        if required and not job_info.nccl:
             raise ConfigError(f'{file}: "backend" is "nccl", but not in the configs of all ranks')
-        config.backend, config.binds_gpu_late = "nccl" if meeting.nccl else "tcp", meeting.nccl
-        config.address, config.job = config.address or meeting.address, meeting.job
-        endpoint = TcpEndpoint(_core.connect(config)[0], rank, config.timeout_ns, meeting.siblings)
-    if meeting.nccl:
-        own_store = dist.PrefixStore(f"rankwise/{meeting.job}", store)
+        config.backend, config.binds_gpu_late = "nccl" if job_info.nccl else "tcp", job_info.nccl
+        config.address, config.job = config.address or job_info.address, job_info.job
+        endpoint = TcpEndpoint(_core.connect(config)[0], rank, config.timeout_ns, job_info.siblings)
+    if job_info.nccl:
+        own_store = dist.PrefixStore(f"rankwise/{job_info.job}", store)
         endpoint.gpu = GpuCalls(endpoint, Routes(endpoint.native, rank, own_store, required))
     return endpoint

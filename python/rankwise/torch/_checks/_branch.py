@@ -15,9 +15,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankwise._core import Kind
+from rankwise.torch._util._site import Site
+from rankwise.torch._util._text import line_of, name_ranks, table
 
-from ._findings import line_of, name_ranks, table
-from ._records import Enter, MadeCall, Site
+from ._records import Enter, MadeCall
 
 _MOST_TRIED = 8  # The number of ranks from whose side the search begins.
 
@@ -123,7 +124,7 @@ class _Walk:
                 i, j = i + 1, j + 1
                 continue
             branch = _Branch((file, a[i - 1].number), (_number(a, i), _number(b, j)))
-            end_a, end_b = _meeting(_enclosing(file, branch.site[1]), a, i, b, j)
+            end_a, end_b = _where_paths_join(_enclosing(file, branch.site[1]), a, i, b, j)
             parts = [
                 [p for line in lines for p in line.parts] for lines in (a[i:end_a], b[j:end_b])
             ]
@@ -186,7 +187,7 @@ def _number(lines: list[_Line], index: int) -> int:
     return lines[index].number if index < len(lines) else 0
 
 
-def _meeting(
+def _where_paths_join(
     ranges: Iterable[tuple[int, int]], a: list[_Line], i: int, b: list[_Line], j: int
 ) -> tuple[int, int]:
     """Returns where both have left one of the ranges for the same line."""

@@ -3,7 +3,8 @@
 import math
 from typing import NamedTuple
 
-from ._findings import name_ranks
+from rankwise.torch._util._text import name_ranks
+
 from ._layout import Layout
 from ._records import Parameter, Ranks, Step, Summary, Update
 from ._replicas import Evidence
@@ -99,7 +100,7 @@ def of_step(
 
 
 def _having_skipped(one: int, another: int, steps: dict[int, Step]) -> Ranks:
-    """A rank that has skipped a step makes its next one after more calls than the others."""
+    """Returns the ranks that skipped a step. They make their next one after more calls."""
     for group, count in steps[one].gradient_calls.items():
         if one in group and another in group and count != steps[another].gradient_calls.get(group):
             counts = {r: steps[r].gradient_calls.get(group, 0) for r in group if r in steps}

@@ -48,7 +48,7 @@ class Checker:
                 self._check_next_steps()
 
     def note_failure(self, rank: int) -> None:
-        """A rank that handles its world's failure may still race on a file."""
+        """The checks go on, since a rank that handles the failure may still race on a file."""
 
     def findings(self) -> list[Finding]:
         """Call it once the world has ended."""
@@ -59,7 +59,7 @@ class Checker:
         return [finding for finding in found if not self._config.ignores(finding.kind, "")]
 
     def _only_idle_ranks_are_behind(self) -> bool:
-        """A rank such as an evaluator never steps."""
+        """Whether to go on without the ranks that have made no step, such as an evaluator."""
         return min((len(self._steps[rank]) for rank in self._stepping), default=0) > _MOST_WAITING
 
     def _check_next_steps(self) -> None:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from rankwise import _core
 from rankwise.torch._util._site import as_utf8
+from rankwise.torch._util._text import line_of, list_names
 
-from ._findings import Finding, line_of, list_names, site_rows
+from ._findings import Finding, site_rows
 from ._first_steps import FirstSteps, StepValues, whole_values
 from ._records import Sums
 

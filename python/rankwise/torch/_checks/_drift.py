@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from rankwise import _core
 from rankwise.torch._util._site import as_utf8
+from rankwise.torch._util._text import list_names, name_ranks
 
 from . import _causes, _replicas
 from ._causes import Cause
-from ._findings import Finding, list_names, name_ranks, site_rows
+from ._findings import Finding, site_rows
 from ._layout import Layout, partition
 from ._records import End, Parameter, Ranks, Step, Update, Values
 from ._replicas import Evidence, Start
@@ -23,7 +24,7 @@ _CLOSER = 0.995  # Weight decay by hand does not shrink the distances between re
 
 
 class _Divergence(NamedTuple):
-    age: int  # The number of steps that its family had made then.
+    age: int  # The number of steps that the parameter had made then.
     parts: list[Ranks]  # The ranks of each part agree with each other.
     evidence: Evidence
     cause: Cause
@@ -34,8 +35,8 @@ class _Divergence(NamedTuple):
         return tuple(sorted(rank for part in self.parts for rank in part))
 
 
-class _Family:
-    """The parameters that stand in the same place of the program on each rank."""
+class _History:
+    """The steps of one parameter of the program, on all ranks that have it."""
 
     def __init__(self) -> None:
         self.parameters: dict[int, Parameter] = {}
@@ -58,44 +59,44 @@ class _Family:
 class Drift:
     def __init__(self, config: _core.Config) -> None:
         self._config = config
-        self._families = defaultdict[object, _Family](_Family)
-        self._by_number: dict[tuple[int, int], _Family] = {}
-        self._namesakes = Counter[object]()
+        self._histories = defaultdict[object, _History](_History)
+        self._by_number: dict[tuple[int, int], _History] = {}
+        self._place_counts = Counter[object]()  # By rank and place in the program.
         self._ends: dict[int, End] = {}
 
     def take(self, layout: Layout) -> None:
-        touched: dict[_Family, None] = {}
+        touched: dict[_History, None] = {}
         for rank, step in layout.steps.items():
             for number, parameter in step.parameters.items():
-                self._enrol(rank, number, parameter)
+                self._add_parameter(rank, number, parameter)
             for number, update in step.updates.items():
-                if family := self._by_number.get((rank, number)):
-                    family.queues[rank].append((step, update))
-                    family.first_step = family.first_step or (step, update)
-                    touched[family] = None
-        for family in touched:
-            while all(family.queues.values()):
-                heads = {rank: queue.popleft() for rank, queue in family.queues.items()}
+                if history := self._by_number.get((rank, number)):
+                    history.queues[rank].append((step, update))
+                    history.first_step = history.first_step or (step, update)
+                    touched[history] = None
+        for history in touched:
+            while all(history.queues.values()):
+                heads = {rank: queue.popleft() for rank, queue in history.queues.items()}
                 steps = {rank: step for rank, (step, _) in heads.items()}
                 aligned = all(layout.steps.get(rank) is step for rank, step in steps.items())
-                if not family.is_averaged:
-                    _advance(family, heads, layout if aligned else Layout(steps))
+                if not history.is_averaged:
+                    _advance(history, heads, layout if aligned else Layout(steps))
 
     def take_end(self, rank: int, end: End) -> None:
         self._ends[rank] = end
 
     def findings(self) -> Iterator[Finding]:
         """Parameters that come apart in one way make one finding."""
-        start = Start([(family.parameter, family.first) for family in self._families.values()])
+        start = Start([(history.parameter, history.first) for history in self._histories.values()])
         found = [
-            (divergence, family.parameter)
-            for family in self._families.values()
-            if not family.is_averaged
-            and not self._config.ignores("drift", as_utf8(family.parameter.name))
-            for divergence in (family.divergences or self._missing_steps(family))
+            (divergence, history.parameter)
+            for history in self._histories.values()
+            if not history.is_averaged
+            and not self._config.ignores("drift", as_utf8(history.parameter.name))
+            for divergence in (history.divergences or self._missing_steps(history))
             if divergence.evidence.holds(start)
-            and not (family.is_temporary and divergence.evidence.by == _replicas.BY_START)
-            and not self._is_intended(family, divergence)
+            and not (history.is_temporary and divergence.evidence.by == _replicas.BY_START)
+            and not self._is_intended(history, divergence)
         ]
         found.sort(key=lambda each: (each[0].step.number, each[0].cause.is_uncertain))
         groups: dict[str, tuple[_Divergence, dict[str, None]]] = {}
@@ -110,24 +111,24 @@ class Drift:
         for divergence, names in groups.values():
             yield _finding(divergence, list(names))
 
-    def _enrol(self, rank: int, number: int, parameter: Parameter) -> None:
+    def _add_parameter(self, rank: int, number: int, parameter: Parameter) -> None:
         place = parameter.declaration.identity if parameter.declaration else parameter[:2]
-        self._namesakes[rank, place] += 1
-        family = self._families[place, self._namesakes[rank, place]]
-        if self._namesakes[rank, place] > 1:
-            family.is_temporary = self._families[place, 1].is_temporary = True
-        if not family.steps:  # A rank that begins to train it later has no step to compare.
-            family.parameters[rank], family.numbers[rank] = parameter, number
-            family.queues[rank] = deque()
-            self._by_number[rank, number] = family
+        self._place_counts[rank, place] += 1
+        history = self._histories[place, self._place_counts[rank, place]]
+        if self._place_counts[rank, place] > 1:
+            history.is_temporary = self._histories[place, 1].is_temporary = True
+        if not history.steps:  # A rank that begins to train it later has no step to compare.
+            history.parameters[rank], history.numbers[rank] = parameter, number
+            history.queues[rank] = deque()
+            self._by_number[rank, number] = history
 
-    def _missing_steps(self, family: _Family) -> list[_Divergence]:
+    def _missing_steps(self, history: _History) -> list[_Divergence]:
         """Finds ranks that made a backward pass, and ended without the step that others made."""
-        ahead = {rank: queue[0] for rank, queue in family.queues.items() if queue}
-        for ranks, evidence in family.replicas.items():
+        ahead = {rank: queue[0] for rank, queue in history.queues.items() if queue}
+        for ranks, evidence in history.replicas.items():
             made = {rank: ahead[rank] for rank in ranks if rank in ahead}
-            if family.first_step and evidence.by == "DDP" and set(ranks) - family.queues.keys():
-                made = dict.fromkeys(family.queues, family.first_step)
+            if history.first_step and evidence.by == "DDP" and set(ranks) - history.queues.keys():
+                made = dict.fromkeys(history.queues, history.first_step)
             if not made:
                 continue
             step, update = made[min(made)]
@@ -137,14 +138,14 @@ class Drift:
                 if rank not in made
                 and (end := self._ends.get(rank))
                 and end.backward_passes >= step.backward_passes
-                and end.moved - step.moved < math.prod(family.parameter.shape)
+                and end.moved - step.moved < math.prod(history.parameter.shape)
             )
             if skipped and update.before != update.after:
                 parts = sorted([tuple(sorted(made)), skipped])
-                return [_Divergence(family.steps, parts, evidence, _causes.skipped(skipped), step)]
+                return [_Divergence(history.steps, parts, evidence, _causes.skipped(skipped), step)]
         return []
 
-    def _is_intended(self, family: _Family, divergence: _Divergence) -> bool:
+    def _is_intended(self, history: _History, divergence: _Divergence) -> bool:
         """Whether the program averages after its last step, or has PyTorch's means to."""
         ends = {rank: self._ends[rank] for rank in divergence.ranks if rank in self._ends}
         cause = divergence.cause
@@ -152,13 +153,13 @@ class Drift:
             return True
         if any(end.joins and cause.kind in ("written", "skipped") for end in ends.values()):
             return True
-        last = {rank: family.last[rank] for rank in ends if rank in family.last}
-        values = {rank: ends[rank].values.get(family.numbers[rank]) for rank in last}
+        last = {rank: history.last[rank] for rank in ends if rank in history.last}
+        values = {rank: ends[rank].values.get(history.numbers[rank]) for rank in last}
         if all(values.values()):
             moved = {rank: end.moved for rank, end in ends.items()}
-            return _have_come_closer(family.parameter, last, values, moved)
+            return _have_come_closer(history.parameter, last, values, moved)
         # The model is gone, so only the size of a call shows what it carried.
-        size = math.prod(family.parameter.shape)
+        size = math.prod(history.parameter.shape)
         return any({size, step.elements} & ends[r].last_sizes for r, (step, _) in last.items())
 
 
@@ -181,41 +182,42 @@ def _spread(replicas: list[Values]) -> float:
     return math.hypot(*(math.dist(each, [sum(each) / len(each)] * len(each)) for each in columns))
 
 
-def _advance(family: _Family, heads: dict[int, tuple[Step, Update]], layout: Layout) -> None:
-    family.steps += 1
-    last, family.last = family.last, heads
+def _advance(history: _History, heads: dict[int, tuple[Step, Update]], layout: Layout) -> None:
+    history.steps += 1
+    last, history.last = history.last, heads
     updates = {rank: update for rank, (_, update) in heads.items()}
-    parameter = family.parameter
+    parameter = history.parameter
     if not last:
-        family.first = {rank: update.before for rank, update in updates.items()}
-        family.replicas = _replicas.declared(parameter, updates)
-    elif family.divergences and any(updates[r].before != last[r][1].after for r in last):
+        history.first = {rank: update.before for rank, update in updates.items()}
+        history.replicas = _replicas.declared(parameter, updates)
+    elif history.divergences and any(updates[r].before != last[r][1].after for r in last):
         values = {rank: update.before for rank, update in updates.items()}
         moved = {rank: step.moved for rank, (step, _) in heads.items()}
-        family.is_averaged = _have_come_closer(parameter, last, values, moved)
+        history.is_averaged = _have_come_closer(parameter, last, values, moved)
     # A program may move its weights apart for one step and then put them back, as SAM does.
-    for undone in [each for each in family.divergences if each.age == family.steps - 1]:
+    for undone in [each for each in history.divergences if each.age == history.steps - 1]:
         ranks = undone.ranks
         if len({updates[rank].before for rank in ranks if rank in updates}) == 1:
-            family.divergences.remove(undone)
+            history.divergences.remove(undone)
             if parameter.declaration:
-                family.replicas[ranks] = undone.evidence
-    if not family.divergences:
-        for ranks, evidence in _replicas.by_behaviour(updates, layout, family.steps):
-            if not _is_covered(ranks, family):
-                family.replicas[ranks] = evidence
+                history.replicas[ranks] = undone.evidence
+    if not history.divergences:
+        for ranks, evidence in _replicas.by_behaviour(updates, layout, history.steps):
+            if not _is_covered(ranks, history):
+                history.replicas[ranks] = evidence
 
-    suspects = list(family.replicas.items())
-    if not (parameter.declaration or family.divergences):  # A warm-up may keep them equal at first.
-        weak = _replicas.by_first_values(parameter, family.first, updates, layout)
-        suspects += (each for each in weak if not _is_covered(each[0], family))
+    suspects = list(history.replicas.items())
+    if not (parameter.declaration or history.divergences):
+        # A warm-up may keep them equal at first.
+        weak = _replicas.by_first_values(parameter, history.first, updates, layout)
+        suspects += (each for each in weak if not _is_covered(each[0], history))
     for ranks, evidence in suspects:
         present = [rank for rank in ranks if rank in updates]
         before = partition(present, lambda rank: updates[rank].before)
         after = partition(present, lambda rank: updates[rank].after)
         if len(after) < 2:
             continue
-        family.replicas.pop(ranks, None)
+        history.replicas.pop(ranks, None)
         if len(before) > 1:
             cause: Cause | None = _causes.written() if last else _causes.first_values(evidence)
         else:
@@ -224,11 +226,11 @@ def _advance(family: _Family, heads: dict[int, tuple[Step, Update]], layout: Lay
             cause = _causes.of_step(parameter, *pair, updates, layout, len(earlier) > 1)
         if cause is not None:
             parts, step = (before if len(before) > 1 else after), layout.steps[present[0]]
-            family.divergences.append(_Divergence(family.steps, parts, evidence, cause, step))
+            history.divergences.append(_Divergence(history.steps, parts, evidence, cause, step))
 
 
-def _is_covered(ranks: Ranks, family: _Family) -> bool:
-    return any(set(ranks) <= set(known) for known in family.replicas)
+def _is_covered(ranks: Ranks, history: _History) -> bool:
+    return any(set(ranks) <= set(known) for known in history.replicas)
 
 
 def _finding(divergence: _Divergence, names: list[str]) -> Finding:

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from pathlib import PurePath
 
 from rankwise import _core
-from rankwise.torch._util._site import as_utf8
+from rankwise.torch._util._site import Site, as_utf8
+from rankwise.torch._util._text import line_of, list_names, name_ranks
 
-from ._findings import Finding, line_of, list_names, name_ranks
+from ._findings import Finding
 from ._order import Order
-from ._records import Action, FileAccess, Site
+from ._records import Action, FileAccess
 
 _Access = tuple[int, FileAccess]  # With its rank.
 _Row = tuple[Site, str]

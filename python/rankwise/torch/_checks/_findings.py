@@ -1,12 +1,11 @@
-"""A finding of a check, and the parts of its text."""
+"""A finding of a check, and its text."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from rankwise import _core
-
-from ._records import Site
+from rankwise.torch._util._site import Site
+from rankwise.torch._util._text import line_of, table
 
 
 class Finding(NamedTuple):
@@ -29,23 +28,5 @@ class Finding(NamedTuple):
         return "\n".join([self.title, *table(self.rows), *cause, f"hint: {self.hint}", note])
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def line_of(site: Site) -> str:
-    return f"{os.path.basename(site[0])}:{site[1]}" if site[1] else "an unknown line"
-
-
 def site_rows(sites: Mapping[str, Site], *roles: str) -> list[tuple[str, str]]:
     return [(role, line_of(sites[role])) for role in roles if role in sites]
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    return _core.name_ranks(list(ranks))
-
-
-def list_names(names: Sequence[str], most: int = 6) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest

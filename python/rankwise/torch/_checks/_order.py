@@ -18,7 +18,7 @@ Clock = dict[int, int]
 
 
 @dataclass
-class _Meeting:
+class _Match:
     """One collective, or a send with its receive."""
 
     clocks: dict[int, Clock] = field(default_factory=dict)  # As each rank made its call.
@@ -29,9 +29,9 @@ class _Meeting:
 
 
 class StartedCall(NamedTuple):
-    series: object  # The calls of one series meet in the order in which they are made.
+    series: object  # The calls of one series are matched in the order in which they are made.
     number: int
-    meeting: _Meeting
+    match: _Match
     follows: Sequence[int]  # The ranks that must have made their call before this one ends.
 
 
@@ -41,7 +41,7 @@ class Order:
         self._played = played
         self._clocks: list[Clock] = [{}] * size
         self._counts = Counter[tuple[int, object]]()
-        self._meetings: dict[object, _Meeting] = {}
+        self._matches: dict[object, _Match] = {}
         self._released: dict[object, Clock] = {}
         self._lock = threading.Lock()
 
@@ -70,9 +70,9 @@ class Order:
             follows = [each for each in self._played if each in follows]
         with self._lock:
             self._counts[rank, series] = number = self._counts[rank, series] + 1
-            meeting = self._meetings.setdefault((series, number), _Meeting())
-            meeting.clocks[rank] = self._clocks[rank]
-        return StartedCall(series, number, meeting, follows)
+            match = self._matches.setdefault((series, number), _Match())
+            match.clocks[rank] = self._clocks[rank]
+        return StartedCall(series, number, match, follows)
 
     def withdraw(self, rank: int, call: StartedCall) -> None:
         """The library has refused the call."""
@@ -80,11 +80,11 @@ class Order:
             self._counts[rank, call.series] -= 1
 
     def end(self, rank: int, call: StartedCall) -> None:
-        clocks = call.meeting.clocks
+        clocks = call.match.clocks
         with self._lock:
             if all(other in clocks for other in call.follows) and call.follows:
-                self._meetings.pop((call.series, call.number), None)
-                clock = call.meeting.joined if len(call.follows) > 1 else clocks[call.follows[0]]
+                self._matches.pop((call.series, call.number), None)
+                clock = call.match.joined if len(call.follows) > 1 else clocks[call.follows[0]]
                 self._clocks[rank] = _join(self._clocks[rank], clock)
 
     def release(self, rank: int, signal: object) -> None:

@@ -3,9 +3,12 @@
 import itertools
 from collections import defaultdict
 
-from ._findings import Finding, line_of, name_ranks
+from rankwise.torch._util._site import Site
+from rankwise.torch._util._text import line_of, name_ranks
+
+from ._findings import Finding
 from ._layout import Layout
-from ._records import Share, Site
+from ._records import Share
 
 
 class Overlap:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rankwise._core import Kind
+from rankwise.torch._util._site import Site
 
-Site = tuple[str, int]
 Ranks = tuple[int, ...]
 WHOLE_UP_TO = 2**16  # A `Sample` has all the elements of a tensor up to this size.
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rankwise._core import Kind
+from rankwise.torch._util._text import line_of
 
-from ._findings import line_of
 from ._layout import Layout, agreeing, partition
 from ._records import Parameter, Ranks, Update, Values
 

@@ -8,10 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
-from ._findings import Finding, line_of, name_ranks, site_rows
+from rankwise.torch._util._site import Site
+from rankwise.torch._util._text import line_of, name_ranks
+
+from ._findings import Finding, site_rows
 from ._layout import Layout, agreeing, partition
 from ._overlap import Overlap
-from ._records import Epoch, Iteration, Ranks, Share, Site
+from ._records import Epoch, Iteration, Ranks, Share
 
 _NO_CHANCE = 10**6  # With so many possible orders, a single repeat is a finding.
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.weak import WeakIdKeyDictionary
 
-from rankwise.torch._checks._records import Epoch, Share, Site, Sums
+from rankwise.torch._checks._records import Epoch, Share, Sums
 from rankwise.torch._util._private import private, wrap
-from rankwise.torch._util._site import call_site
+from rankwise.torch._util._site import Site, call_site
 
 from . import _report, _tensors
 
@@ -46,7 +46,7 @@ class Batch(NamedTuple):
 latest: Batch | None = None  # The latest that no forward pass has taken.
 _histories = WeakIdKeyDictionary()  # By dataset.
 _shared: set[Site] = set()  # The loaders that have ended a pass for training.
-_unjudged: dict[_Pass, _Pass] = {}  # Each with the pass before.
+_uncompared: dict[_Pass, _Pass] = {}  # Each with the pass before.
 
 
 def install() -> None:
@@ -70,13 +70,13 @@ def note_training(batch: Batch, model: int) -> None:
     before, own.history[own.site] = own.history.get(own.site), own
     if before is not None and before.model == model:
         own.number = before.number + 1
-        judge_epochs()
-        _unjudged[own] = before
+        compare_epochs()
+        _uncompared[own] = before
 
 
-def judge_epochs() -> None:
+def compare_epochs() -> None:
     """Compares each new epoch, as far as it has come, with the one before."""
-    for own, before in _unjudged.items():
+    for own, before in _uncompared.items():
         length = min(len(own.order), len(before.order))
         orders = math.perm(max(len(set(before.order)) * own.shares, length), min(length, 16))
         if (
@@ -90,7 +90,7 @@ def judge_epochs() -> None:
             repeats = own.order[:length] == before.order[:length]
             name, has_set_epoch = own.sampler.__name__, hasattr(own.sampler, "set_epoch")
             _report.send(Epoch(own.site, name, has_set_epoch, own.number, repeats, orders))
-    _unjudged.clear()
+    _uncompared.clear()
 
 
 def _pass_of(iterator: Any) -> _Pass:

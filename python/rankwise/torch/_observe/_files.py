@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rankwise.torch._checks._records import Action, FileAccess, Site
+from rankwise.torch._checks._records import Action, FileAccess
 from rankwise.torch._sim import _backups
 from rankwise.torch._sim._protocol import Purpose
 from rankwise.torch._util._private import (
@@ -22,7 +22,7 @@ from rankwise.torch._util._private import (
     update_imported_names,
     wrap,
 )
-from rankwise.torch._util._site import call_site, origin
+from rankwise.torch._util._site import Site, call_site, origin
 
 from . import _intent, _locks, _report
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from rankwise._core import Kind
-from rankwise.torch._checks._records import Iteration, Ranks, Site
+from rankwise.torch._checks._records import Iteration, Ranks
 from rankwise.torch._sim._rank._caller import Caller
 from rankwise.torch._util._private import private
-from rankwise.torch._util._site import call_site
+from rankwise.torch._util._site import Site, call_site
 
 from . import _batches, _parameters, _tensors
 

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from rankwise.torch._checks._records import Site
 from rankwise.torch._sim._rank._caller import Caller, caller_of_call
 from rankwise.torch._util._private import private, wrap
-from rankwise.torch._util._site import call_site
+from rankwise.torch._util._site import Site, call_site
 
 from . import _tensors
 

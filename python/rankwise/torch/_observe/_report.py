@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 import torch
 
 from rankwise import Error
-from rankwise.torch._checks._findings import line_of
 from rankwise.torch._sim._protocol import Purpose, Settings
 from rankwise.torch._util._site import call_site
+from rankwise.torch._util._text import line_of
 
 if TYPE_CHECKING:
     from rankwise.torch._sim._rank._member import Member

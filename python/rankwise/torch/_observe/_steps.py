@@ -22,9 +22,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from rankwise.torch._checks._records import End, Site, Step, Update
+from rankwise.torch._checks._records import End, Step, Update
 from rankwise.torch._util._private import wrap
-from rankwise.torch._util._site import call_site, frames
+from rankwise.torch._util._site import Site, call_site, frames
 
 from . import _batches, _graph, _iteration, _parameters, _report, _tensors, _watched
 from ._watched import Watched
@@ -71,7 +71,7 @@ def install() -> None:
 
 
 def forget_parameters() -> None:
-    """Each world's checks have to be told of them."""
+    """Makes the next step describe all parameters again, for the checks of a new world."""
     _watched.by_id.clear()
     _begun.clear()
 
@@ -81,7 +81,7 @@ def report_end() -> None:
     if not _is_training():
         return
     end_manual_step()
-    _batches.judge_epochs()
+    _batches.compare_epochs()
     values = {}
     if _iteration.moved != _moved_at_step and not _report.is_comparing():
         alive = ((own, own.tensor()) for own in list(_watched.by_id.values()))
@@ -94,7 +94,7 @@ def report_end() -> None:
 
 
 def _is_training() -> bool:
-    """What a rank does after its groups are gone is its own affair."""
+    """Steps count only while the rank has a default group, and not while a graph is captured."""
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return False
     return dist.is_initialized() or _report.is_comparing()

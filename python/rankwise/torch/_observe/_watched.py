@@ -45,7 +45,7 @@ def find(tensors: list[Tensor], owner: str) -> list[Watched]:
 
 
 def _swap(swap: Any, t1: Tensor, t2: Tensor) -> None:
-    """`Module.to` uses it, and it refuses a tensor that has a weak reference."""
+    """Drops our weak references during `swap_tensors`, which refuses them. `Module.to` uses it."""
     watched = [(by_id[id(tensor)], tensor) for tensor in (t1, t2) if id(tensor) in by_id]
     for own, _ in watched:
         own.tensor = lambda: None

@@ -81,7 +81,7 @@ def _dump(value: object) -> bytes:
 
 class _Pickler(pickle.Pickler):
     def persistent_id(self, value: object) -> object:
-        """A test's own class has no name to import, but the parent has it at the same address."""
+        """Pickles a class that cannot be imported by its address, which the parent shares."""
         if not isinstance(value, type) or value is type(None):
             return None
         found: object = sys.modules.get(value.__module__)
@@ -100,7 +100,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _exception(kind: type[BaseException], arguments: tuple[object, ...]) -> BaseException:
-    """A class's own constructor may take other arguments than those that it has passed on."""
+    """Rebuilds an exception without its own constructor, which may take other arguments."""
     error = kind.__new__(kind, *arguments)
     built_in = next(base for base in kind.__mro__ if getattr(builtins, base.__name__, None) is base)
     cast(Any, built_in).__init__(error, *arguments)

@@ -4,7 +4,8 @@ import statistics
 from collections import Counter
 from typing import NamedTuple
 
-from rankwise.torch._checks._findings import line_of
+from rankwise.torch._util._site import Site
+from rankwise.torch._util._text import line_of
 
 _FIRST_STEPS = 2  # These make the optimizer's state and fill the allocator's cache.
 _MOST_LISTED = 5
@@ -16,7 +17,7 @@ class RankPrediction(NamedTuple):
     reserved: int
     kernels_ns: int
     unmodelled_ns: dict[str, int]  # By operator.
-    read_stand_in_at: tuple[str, int] | None
+    read_stand_in_at: Site | None
 
 
 class Prediction:

@@ -26,10 +26,11 @@ from rankwise import (
 )
 from rankwise.torch._backend._endpoint import T
 from rankwise.torch._checks import _branch, _compare
-from rankwise.torch._checks._findings import Finding, line_of
+from rankwise.torch._checks._findings import Finding
 from rankwise.torch._checks._first_steps import FirstSteps
 from rankwise.torch._checks._records import Step
 from rankwise.torch._util._site import origin
+from rankwise.torch._util._text import line_of
 
 from ._parent._run import Run
 from ._prediction import Prediction
@@ -141,7 +142,10 @@ class Simulation:
             print(f"rankwise: notice: {notice}", file=sys.stderr)
 
     def _report(self, findings: list[Finding], failure: BaseException | None) -> None:
-        """A race on a file may or may not end the run, so a finding goes before a failure."""
+        """Gives each finding as a warning, or under `strict` raises the first.
+
+        A race on a file may or may not end the run, so a finding takes the place of `failure`.
+        """
         raises = (
             bool(findings) and self._config.strict and not isinstance(failure, KeyboardInterrupt)
         )

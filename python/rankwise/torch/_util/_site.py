@@ -12,6 +12,8 @@ import torch
 
 import rankwise
 
+Site = tuple[str, int]  # A file, and a line in it. The line is 0 if it is unknown.
+
 
 def _folders(*paths: str) -> tuple[str, ...]:
     return tuple(os.path.join(os.path.realpath(path), "") for path in paths)
@@ -25,7 +27,7 @@ _RANKWISE = _folders(os.path.dirname(rankwise.__file__))
 
 @functools.cache
 def origin(file: str) -> str:
-    """Whose file it is: "python", "torch", "rankwise", a "package", or the "user"."""
+    """Says whose file it is: "python", "torch", "rankwise", another "package", or the "user"."""
     if file.startswith("<frozen "):
         return "python"
     if file.startswith(("<eval_with_key>", "<torch_package")):
@@ -40,6 +42,12 @@ def origin(file: str) -> str:
     return "python" if path.startswith(_STANDARD) else "user"
 
 
+def module_origin(module: object) -> str | None:
+    """Returns the origin of the module's file, or None if it has none. No lazy module is loaded."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return origin(file) if isinstance(file, str) else None
+
+
 def frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
@@ -47,12 +55,12 @@ def frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def as_utf8(value: str) -> str:
-    """The library takes UTF-8, which file names and messages need not be."""
+    """Replaces what is not valid UTF-8, since the library takes nothing else."""
     return value if value.isascii() else value.encode(errors="replace").decode()
 
 
-def call_site(frame: FrameType | None = None) -> tuple[str, int]:
-    """The innermost line of the user's; failing that, of a package other than PyTorch."""
+def call_site(frame: FrameType | None = None) -> Site:
+    """Returns the user's innermost line, or else that of a package other than PyTorch."""
     frame = frame or sys._getframe(2)
     fallback = None
     while frame is not None:
@@ -66,8 +74,8 @@ def call_site(frame: FrameType | None = None) -> tuple[str, int]:
     return (as_utf8(frame.f_code.co_filename), frame.f_lineno) if frame else ("torch", 0)
 
 
-def innermost_site() -> tuple[str, int]:
-    """The innermost line of the user's or of a package's, such as a line of a model's layer."""
+def innermost_site() -> Site:
+    """Returns the innermost line of the user or of a package, such as a line of a layer."""
     for frame in frames(sys._getframe(1)):
         if origin(frame.f_code.co_filename) in ("user", "package"):
             return as_utf8(frame.f_code.co_filename), frame.f_lineno

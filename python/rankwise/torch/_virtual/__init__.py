@@ -11,16 +11,16 @@ from rankwise.torch._sim._rank._member import Member
 
 from . import _calls, _commands, _prediction
 from ._allocation import _memory
-from ._api import _autocast, _backward, _figures, _runtime, _storages, _tensors
+from ._api import _autocast, _backward, _properties, _runtime, _storages, _tensors
 from ._meta import _checkpoints, _clocks, _values
-from ._operators import _attention, _compiled, _costs, _decompositions, _dispatch, _fusion
+from ._operators import _attention, _costs, _cuda_code, _decompositions, _dispatch, _fusion
 
 
 def install(member: Member) -> None:
-    _figures.install(member.settings.cluster)
+    _properties.install(member.settings.cluster)
     _costs.install(member.settings.cluster)
     _commands.install(member, _costs.model)
-    _memory.install(member, _figures.gpu.memory)
+    _memory.install(member, _properties.gpu.memory)
     _runtime.install()
     _tensors.install()
     _storages.install()
@@ -28,7 +28,7 @@ def install(member: Member) -> None:
     _attention.install()
     _decompositions.install()
     _backward.install(at_end=_fusion.end_chain)
-    _compiled.install()
+    _cuda_code.install()
     _fusion.install()
     _calls.install(member)
     _prediction.install()

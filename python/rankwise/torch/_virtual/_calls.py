@@ -156,7 +156,7 @@ def _is_small(tensor: Tensor) -> bool:
 
 class _Group(SimulatedGroup):
     _backends = {"cpu": "rankwise", "cuda": "rankwise"}  # noqa: RUF012
-    _claimed: frozenset[int] = frozenset()
+    _checked_gpus: frozenset[int] = frozenset()
 
     def stand_in_for(self, backend: str) -> None:
         if backend == dist.Backend.UNDEFINED:
@@ -184,8 +184,8 @@ class _Group(SimulatedGroup):
             raise RuntimeError(f"No backend type associated with device type {kind}")
         if gpu == HOST:
             return Buffers()
-        if gpu not in self._claimed and self._backends["cuda"] != "gloo":
-            self._claim(gpu)
+        if gpu not in self._checked_gpus and self._backends["cuda"] != "gloo":
+            self._require_own_gpu(gpu)
         routes = cast(GpuCalls, self.endpoint.gpu).routes
         routes.gpu = gpu if routes.gpu == HOST else routes.gpu
         return Buffers(routes.gpu)
@@ -210,21 +210,21 @@ class _Group(SimulatedGroup):
         return super()._submit(kind, opts, buffers, *args, **kw)
 
     def _usual_gpu(self) -> int:
-        """A program may name its GPU for each tensor, and never call set_device."""
+        """Guesses the rank's GPU, since a program may name it for each tensor and never set it."""
         own = cast(GpuCalls, self.endpoint.gpu).routes.gpu
         used = [gpu for gpu, each in _memory.allocators.items() if each.allocated.current]
         return own if own != HOST else used[0] if len(used) == 1 else _commands.current.gpu
 
-    def _claim(self, gpu: int) -> None:
-        """NCCL needs a different GPU for each member."""
+    def _require_own_gpu(self, gpu: int) -> None:
+        """Fails if another member uses the same GPU, as NCCL does."""
         settings, rank = _commands.member.settings, self.endpoint.rank
         node = 0 if settings.spawns else rank // settings.ranks_per_node
         file, line = call_site()
         own = f"rank {rank}  cuda:{gpu}  {os.path.basename(file)}:{line}"
         key, store = f"{self._key}/{node}/{_commands.visible_gpus()[gpu]}", "GPUs"
-        claim = (key, b"", own.encode())
+        entry = (key, b"", own.encode())
         first = _commands.request(
-            "use_store", store, 0, "compare_set", *claim, otherwise=b""
+            "use_store", store, 0, "compare_set", *entry, otherwise=b""
         ).decode()
         if (other := int(first.split()[1])) != rank:
             ranks, rows = zip(*sorted([(other, first), (rank, own)]), strict=True)
@@ -237,4 +237,4 @@ class _Group(SimulatedGroup):
                     ranks,
                 )
             )
-        self._claimed |= {gpu}
+        self._checked_gpus |= {gpu}

@@ -24,10 +24,10 @@ class Children:
         self._error: Exception | None = None
 
     def fork(self, labels: list[str], run: Callable[[int], NoReturn]) -> None:
-        """Starts a process for each label, which begins its lines of output.
+        """Starts a process for each label. The label begins each line of that process's output.
 
         A new thread does that. OpenMP keeps a pool of workers for each thread that has computed,
-        and the fork of such a thread would wait for workers that it has not.
+        and the fork of such a thread would wait for workers that it does not have.
         """
         thread = threading.Thread(target=self._fork_all, args=(labels, run), daemon=False)
         thread.start()

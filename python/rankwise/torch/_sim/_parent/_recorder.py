@@ -25,5 +25,5 @@ class Recorder:
                     self._cut_off.set_result(None)
 
     def note_failure(self, rank: int) -> None:
-        """From here on, the rank only unwinds."""
+        """Ignores the rank's later records, since they show only how it unwinds."""
         self._has_failed[rank] = True

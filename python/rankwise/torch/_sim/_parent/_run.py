@@ -15,7 +15,7 @@ from rankwise import ConfigError, PeerError, _core
 from rankwise.torch._backend._endpoint import T
 from rankwise.torch._checks._checker import STEP_CHECKS, Checker
 from rankwise.torch._checks._findings import Finding
-from rankwise.torch._util._site import origin
+from rankwise.torch._util._site import module_origin
 
 from .. import _backups
 from .._prediction import Prediction
@@ -107,11 +107,11 @@ class Run:
         return [outcome and outcome.load_result() for outcome in outcomes]  # type: ignore[misc]
 
     def findings(self) -> list[Finding]:
-        """A script that starts several worlds may make one mistake in each."""
+        """Returns each finding once, although a script may repeat a mistake in several worlds."""
         return list({str(f): f for checker in self._checkers for f in checker.findings()}.values())
 
     def records(self) -> list[list[object]]:
-        """Those of each rank, in the last world of a further run."""
+        """Returns each rank's records from the last world of a further run."""
         return self._recorders[-1].records if self._recorders else []
 
     def _undo_checkpoints(self, backups: str) -> None:
@@ -144,12 +144,7 @@ class Run:
         importlib.import_module("torch.distributed._symmetric_memory")
         if settings.virtual:
             importlib.import_module("rankwise.torch._virtual")
-        modules = [
-            module
-            for module in list(sys.modules.values())
-            if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
-            and origin(file) == "user"
-        ]
+        modules = [each for each in list(sys.modules.values()) if module_origin(each) == "user"]
 
         def run(number: int) -> NoReturn:
             server.listener.close()
@@ -190,7 +185,7 @@ class Run:
 
     @contextlib.contextmanager
     def _forwarding_signals(self) -> Iterator[None]:
-        """As under torchrun, the ranks may handle these, for example by saving a checkpoint."""
+        """Passes signals on to the ranks, as torchrun does, so that they can save a checkpoint."""
 
         def forward(number: int, _: object) -> None:
             self.was_signalled = True

@@ -37,7 +37,7 @@ class Server:
         self._explain_exit = explain_exit
         self._take_records = take_records
         self._lock = threading.Lock()
-        self._lifelines: list[socket.socket] = []
+        self._kill_sockets: list[socket.socket] = []  # Closing one kills the process at its end.
         self._threads: list[threading.Thread] = []
         self.listener = socket.socket(socket.AF_UNIX)
         self.listener.bind(f"\0{self.address}")
@@ -53,8 +53,8 @@ class Server:
         if self._acceptor.is_alive():
             self._acceptor.join()
         self.listener.close()
-        for lifeline in self._lifelines:
-            lifeline.close()
+        for connection in self._kill_sockets:
+            connection.close()
         for world in self.worlds:
             self._start(world.give_up_on_absent)
         for thread in self._threads:
@@ -88,8 +88,8 @@ class Server:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             trusted = struct.unpack("iII", credentials)[1] == os.geteuid()
             match receive(connection) if trusted else None:
-                case ("lifeline",):
-                    self._add_lifeline(connection)
+                case ("kill-on-close",):
+                    self._add_kill_socket(connection)
                 case ("join", rank, size, spawned):
                     self._admit(connection, rank, size, spawned)
                 case ("terminal",):
@@ -102,15 +102,15 @@ class Server:
                 case _:
                     connection.close()
 
-    def _add_lifeline(self, connection: socket.socket) -> None:
-        """A DataLoader may start new workers in every epoch."""
-        for ended in list(filter(has_closed, self._lifelines)):
-            self._lifelines.remove(ended)
+    def _add_kill_socket(self, connection: socket.socket) -> None:
+        """Also closes those of ended processes, as a DataLoader may start new ones every epoch."""
+        for ended in list(filter(has_closed, self._kill_sockets)):
+            self._kill_sockets.remove(ended)
             ended.close()
-        self._lifelines.append(connection)
+        self._kill_sockets.append(connection)
 
     def _admit(self, connection: socket.socket, rank: int, size: int, spawned: bool) -> None:
-        """A script may start several worlds, each once the one before is complete."""
+        """Adds the process to the latest world, or to a new one if that has all its ranks."""
         arenas = socket.recv_fds(connection, 1, 1)[1]
         try:
             if not arenas:

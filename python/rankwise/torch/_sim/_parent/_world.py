@@ -60,7 +60,10 @@ class World:
         return ServedRank(self, rank, memory)
 
     def watch_start(self) -> None:
-        """Nothing tells whether a script will still start a process, so this runs in real time."""
+        """Warns of absent ranks, and then gives up on them.
+
+        It counts real time, since nothing tells whether the script will still start a process.
+        """
         if not self.is_complete.wait(min(self._stuck_after_ns, self._timeout_ns) / 1e9):
             with self._lock:
                 ranks = ", ".join(map(str, sorted(self._absent)))

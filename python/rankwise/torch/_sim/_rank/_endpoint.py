@@ -17,6 +17,7 @@ from rankwise.torch import _observe
 from rankwise.torch._backend import _timeouts
 from rankwise.torch._backend._call import Call
 from rankwise.torch._backend._endpoint import Endpoint, failure_in
+from rankwise.torch._backend._group_base import on_checkpoint_thread
 from rankwise.torch._util._site import call_site
 
 from .._protocol import Settings
@@ -85,11 +86,7 @@ class SimulatedRank(Endpoint):
         return self._save
 
     def submit(self, call: Call) -> None:
-        if (
-            call.is_transfer
-            or self._save is None
-            or not _saves.is_saving(threading.current_thread())
-        ):
+        if call.is_transfer or self._save is None or not on_checkpoint_thread():
             super().submit(call)
             if not (call.blocking or call.ended) and caller_of_call() is Caller.PROGRAM:
                 _in_flight.add(call, self.rank, self.fail)
@@ -136,7 +133,7 @@ class SimulatedRank(Endpoint):
     def _other_threads_may_call(self, waited_ns: int) -> bool:
         if self._save is None:
             return False
-        return _saves.is_saving(threading.current_thread()) or not self._save.done()
+        return on_checkpoint_thread() or not self._save.done()
 
     def _pause(self, handle: _core.Handle | None, waited_ns: int) -> None:
         if self._other_threads_may_call(waited_ns) and not self._waits_for_save:

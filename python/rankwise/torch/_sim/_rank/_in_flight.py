@@ -20,10 +20,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rankwise import RaceError
 from rankwise.torch._backend._call import Call
 from rankwise.torch._backend._queue import extent_of
-from rankwise.torch._checks._findings import line_of, table
 from rankwise.torch._observe._tensors import unseen
 from rankwise.torch._util._private import private, wrap
 from rankwise.torch._util._site import call_site, frames, origin
+from rankwise.torch._util._text import dtype_name, line_of, table
 
 _READERS = {"tolist", "numpy", "__array__", "__repr__", "__reduce_ex__"}  # They run no operator.
 _HOOK = "rankwise_in_flight"
@@ -109,7 +109,7 @@ def _before_node(gradients: object) -> None:
 
 
 def _set_mode(wanted: bool) -> None:
-    """It goes below the program's own modes, each of which expects to find itself on top."""
+    """Adds or removes the function mode, below the program's own, which expect to be on top."""
     if _thread.is_handling:
         return
     count = torch._C._len_torch_function_stack()
@@ -207,7 +207,7 @@ def _check(name: str, tensor: Tensor, writes: bool) -> None:
 
 
 def _is_our_own_access() -> bool:
-    """A later call may take the same tensor, and an earlier one may be copying its results."""
+    """Whether the backend makes the access, as when it stages a tensor for another call."""
     for frame in frames(sys._getframe()):
         file = frame.f_code.co_filename
         if origin(file) in ("user", "package"):
@@ -236,7 +236,7 @@ def _shared_bytes(first: Tensor, second: Tensor) -> int:
 
 def _race(name: str, writes: bool, use: _Use) -> RaceError:
     call, site = use.call, line_of(call_site())
-    tensor = f"{str(use.tensor.dtype).removeprefix('torch.')}[{use.tensor.numel()}]"
+    tensor = f"{dtype_name(use.tensor.dtype)}[{use.tensor.numel()}]"
     rows = [
         (f"{call.kind.name.lower()} at {line_of(call.site)}", _verb(use.is_written), tensor),
         (f'"{name}" at {site}', _verb(writes), ""),

@@ -36,7 +36,7 @@ class Member:
         self.has_made_group = False
         self.default_group_is_ours = False  # simulate() made it, so the program may make another.
         self._rank: SimulatedRank | None = None
-        self._lifeline: socket.socket | None = None
+        self._kill_socket: socket.socket | None = None
         os.register_at_fork(after_in_child=self._leave_to_parent)
 
     @property
@@ -55,11 +55,11 @@ class Member:
 
         Nothing ever arrives on the socket, so its only signal is for the close of its other end.
         """
-        self._lifeline = line = connect(self.settings, "lifeline")
-        fcntl.fcntl(line, fcntl.F_SETOWN, os.getpid())
-        fcntl.fcntl(line, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(line, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
-        if has_closed(line):
+        self._kill_socket = connection = connect(self.settings, "kill-on-close")
+        fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(connection, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        if has_closed(connection):
             os._exit(1)
 
     def flush(self) -> None:
@@ -75,8 +75,8 @@ class Member:
         if self._rank is not None:
             self.may_join = False
             self._rank.remote.disconnect("a process that a rank has forked cannot make its calls")
-        if self._lifeline is not None:
-            self._lifeline.close()
-        self._rank = self._lifeline = None
+        if self._kill_socket is not None:
+            self._kill_socket.close()
+        self._rank = self._kill_socket = None
         with contextlib.suppress(BackendError):
             self.end_with_simulator()

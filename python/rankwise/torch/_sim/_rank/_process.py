@@ -26,7 +26,7 @@ from rankwise import Error
 from rankwise.torch import _observe
 from rankwise.torch._backend._endpoint import failure_in
 from rankwise.torch._util._private import update_imported_names
-from rankwise.torch._util._site import origin
+from rankwise.torch._util._site import module_origin
 
 from .._outcome import Outcome
 from .._protocol import VARIABLE, Purpose, Settings, connect
@@ -42,7 +42,7 @@ def run_forked(
     """`number` is the rank. `modules` are the program's own that were imported before the fork."""
     status = 1
     try:
-        _drop_parents_duties()
+        _reset_after_fork()
         if settings.purpose is not Purpose.RUN:
             _detach_from_outputs()
         os.environ[VARIABLE] = settings.to_json()
@@ -155,8 +155,8 @@ def _seed(world_seed: int, rank: int) -> None:
     torch.default_generator.manual_seed(torch_seed)
 
 
-def _drop_parents_duties() -> None:
-    """The parent's exit handlers, finalizers and children are not this process's to deal with."""
+def _reset_after_fork() -> None:
+    """Forgets the parent's exit handlers, finalizers and children."""
     gc.freeze()  # Collections would also copy the pages that the ranks share.
     atexit._clear()
     finalize: Any = weakref.finalize
@@ -170,7 +170,7 @@ def _drop_parents_duties() -> None:
 
 
 def _detach_from_outputs() -> None:
-    """Besides the standard streams, these are the logs that the parent has open."""
+    """Points the standard streams, and the logs that the parent has open, to /dev/null."""
     with open(os.devnull, "r+b") as nothing:
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             is_file = os.path.isfile(f"/proc/self/fd/{descriptor}")
@@ -186,14 +186,14 @@ def _run_exit_handlers() -> None:
 
 
 def _close_files() -> None:
-    """The interpreter is not shut down, which would close the files that the program left open."""
+    """Closes the files that the program left open, as a shutdown of the interpreter would."""
     for each in gc.get_objects():  # These are the objects that were made since the fork.
         if issubclass(type(each), io.IOBase) and each not in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 each.flush()
     for module in [each for each in gc.get_objects() if type(each) is ModuleType]:
-        names = vars(module)
-        if isinstance(file := names.get("__file__"), str) and origin(file) == "user":
+        if module_origin(module) == "user":
+            names = vars(module)
             names.update({name: None for name in reversed(names) if not name.startswith("__")})
     gc.collect()
     for stream in (sys.stdout, sys.stderr):

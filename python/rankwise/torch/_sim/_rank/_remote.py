@@ -18,6 +18,7 @@ from torch import Tensor
 
 from rankwise import BackendError, Error, UsageError, _core
 from rankwise._core import Kind, Op
+from rankwise.torch._util._text import dtype_name
 
 from .._protocol import Extent, connect, receive
 from ._addresses import capacity_for
@@ -95,7 +96,7 @@ class RemoteRank:
             return self._exchange(_drain(self._commands), _drain(self._dropped), method, arguments)
 
     def send_records(self) -> None:
-        """They wait for the next request if another thread is within one."""
+        """Sends the records now, unless another thread is within a request."""
         if not self._unusable and self._lock.acquire(blocking=False):
             try:
                 self._exchange([], [], "flush", ())
@@ -193,7 +194,7 @@ class RemoteRank:
             copies.append(copy)
             if has_data and (is_read or self._has_absent_ranks):
                 self._write(copy)
-            return tensor.numel(), str(tensor.dtype).removeprefix("torch."), copy.address
+            return tensor.numel(), dtype_name(tensor.dtype), copy.address
 
         extents = extent(source, not receives, receives or updates), extent(target, False, True)
         return (kind.value, *extents, op.value, peer, *rest), copies
@@ -236,7 +237,7 @@ class RemoteRank:
 
 
 def _pointer(tensor: Tensor) -> int:
-    """A program may shrink a storage while a call is using it, as FSDP does to free parameters."""
+    """Refuses a tensor whose storage has shrunk during its call, as when FSDP frees it."""
     end = (int(tensor.storage_offset()) + tensor.numel()) * tensor.itemsize
     if tensor.numel() and end > tensor.untyped_storage().nbytes():
         raise UsageError("the storage of a call's tensor was freed before the call had ended")

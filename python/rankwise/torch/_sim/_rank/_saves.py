@@ -5,7 +5,6 @@ the order of their calls, across all groups, so these are made of transfers, whi
 """
 
 import dataclasses
-import threading
 from collections.abc import Iterator
 from typing import cast
 
@@ -16,13 +15,8 @@ from rankwise import UsageError
 from rankwise._core import Kind
 from rankwise.torch._backend._buffers import Buffers
 from rankwise.torch._backend._call import Call
-from rankwise.torch._backend._group_base import CHECKPOINT_THREAD
 
 from ._remote import Group
-
-
-def is_saving(thread: threading.Thread) -> bool:
-    return thread.name.startswith(CHECKPOINT_THREAD)
 
 
 def as_transfers(call: Call) -> list[Call]:

@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from rankwise.torch._util._site import Site
+
 MIB = 2**20
 LARGEST_SMALL = MIB  # Each stream has one pool for sizes up to this, and one for those above.
 _ROUNDING = 512
@@ -24,7 +26,9 @@ def round_up(size: int, step: int = _ROUNDING) -> int:
 
 
 @dataclass(slots=True)
-class Figure:
+class Stat:
+    """A number of bytes and its peak, as in `torch.cuda.memory_stats()`."""
+
     current: int = 0
     peak: int = 0  # Since the program last reset it.
     earlier_peak: int = 0
@@ -49,7 +53,7 @@ class Span:
     before: "Span | None" = None  # Its neighbours in the segment.
     after: "Span | None" = None
     is_free: bool = False  # Whether a new tensor can get it.
-    site: tuple[str, int] = ("", 0)  # The line that made its tensor.
+    site: Site = ("", 0)  # The line that made its tensor.
 
 
 @dataclass(slots=True, eq=False)
@@ -67,7 +71,7 @@ class Allocator:
     ) -> None:
         """With `is_expandable`, each pool has one segment, which grows and shrinks by pages."""
         self.limit = limit
-        self.allocated, self.reserved = Figure(), Figure()
+        self.allocated, self.reserved = Stat(), Stat()
         self.retries = self.failures = 0
         self.spans: set[Span] = set()  # Those that tensors hold.
         self._is_expandable = is_expandable

@@ -19,7 +19,8 @@ from rankwise.torch._backend._buffers import NATIVE_DTYPES
 from rankwise.torch._backend._gpu._cuda import HOST
 from rankwise.torch._sim._rank._addresses import Addresses, capacity_for
 from rankwise.torch._sim._rank._member import Member
-from rankwise.torch._util._site import call_site, innermost_site
+from rankwise.torch._util._site import Site, call_site, innermost_site
+from rankwise.torch._util._text import dtype_name
 
 from .. import _commands
 from .._meta import _values
@@ -29,7 +30,7 @@ from ._allocator import LARGEST_SMALL, Allocator, Span, round_up
 # The driver, the context and NCCL's buffers take one part in this many. That is 1.25 of 80 GiB.
 _DRIVERS_SHARE = 64
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in NATIVE_DTYPES}
+_DTYPE_NAMES = {dtype: dtype_name(dtype) for dtype in NATIVE_DTYPES}
 _PARTS = {
     torch.sparse_coo: ("_values", "_indices"),
     **dict.fromkeys(
@@ -105,7 +106,7 @@ class Block:
             return
         _free[self.addresses, self.stream, self.capacity].append(self.address)
 
-    def allocate(self, site: tuple[str, int] | None = None) -> Self:
+    def allocate(self, site: Site | None = None) -> Self:
         """`site` names the block if memory runs out. It is the program's line by default."""
         if self.size and self.span is None:
             if (span := allocators[self.gpu].allocate(self.size, self.stream)) is None:

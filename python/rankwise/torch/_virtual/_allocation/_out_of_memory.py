@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from rankwise.torch._checks._findings import line_of
+from rankwise.torch._util._text import line_of
 
 from ._allocator import MIB, Allocator, Span
 

@@ -3,7 +3,7 @@
 import torch
 
 from .. import _commands
-from .._api import _figures
+from .._api import _properties
 from .._operators._signatures import OperatorCall
 from ._allocator import MIB
 from ._memory import Block
@@ -20,7 +20,7 @@ def take(call: OperatorCall, gpu: int) -> None:
         # Each thread has one for each stream, and autograd has a thread of its own.
         key = _commands.current_stream(gpu), torch._C._current_graph_task_id() >= 0
         if key not in _for_cublas:
-            size = 32 * MIB if _figures.kind().major >= 9 else 8 * MIB + 128 * 1024
+            size = 32 * MIB if _properties.kind().major >= 9 else 8 * MIB + 128 * 1024
             _for_cublas[key] = Block(gpu, size).allocate(("cuBLAS workspaces", 0))
     elif call.schema.name in _FUSED_ATTENTION_BACKWARD:
         # The queries' gradient is summed in float32. Grouped heads first get a gradient each.

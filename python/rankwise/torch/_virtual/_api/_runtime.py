@@ -25,8 +25,8 @@ from rankwise.torch._util._private import C10D, private, replace, update_importe
 from .. import _commands
 from .._allocation import _memory, _workspaces
 from .._commands import current, index_of
-from .._operators import _compiled
-from . import _figures, _graphs, _random, _streams
+from .._operators import _cuda_code
+from . import _graphs, _properties, _random, _streams
 from ._streams import CUDA
 
 _IS_CUDA_BUILD = torch.backends.cuda.is_built()
@@ -44,9 +44,9 @@ def install() -> None:
     os.register_at_fork(after_in_child=_note_fork)
     cuda._device_count_nvml = lambda: -1
     cuda._exchange_device = cuda._maybe_exchange_device = _exchange_device
-    cuda._get_device_properties = _figures.properties
+    cuda._get_device_properties = _properties.properties
     cuda._cudart = SimpleNamespace(
-        cudaMemGetInfo=_figures.memory_info,
+        cudaMemGetInfo=_properties.memory_info,
         cudaHostRegister=_zero,
         cudaHostUnregister=_zero,
         cudaProfilerStart=_zero,
@@ -122,7 +122,7 @@ def _note_fork() -> None:
 
 
 def _needs_driver(name: str, *args: object, **kwargs: object) -> None:
-    raise _compiled.refusal(f"torch.cuda.{name}")
+    raise _cuda_code.refusal(f"torch.cuda.{name}")
 
 
 def _profile_host(initialize: Any, *args: Any, **kwargs: Any) -> None:
@@ -174,7 +174,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
             allocator.empty_cache()
 
     def set_memory_fraction(fraction: float, gpu: int) -> None:
-        limit = min(int(fraction * _figures.gpu.memory), _memory.usable_bytes())
+        limit = min(int(fraction * _properties.gpu.memory), _memory.usable_bytes())
         _memory.allocators[index_of(gpu)].limit = limit
 
     def set_device(gpu: int) -> None:
@@ -192,7 +192,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
         _memory.allocators[index_of(gpu)].reserved.reset_peak()
 
     def sleep(cycles: int) -> None:
-        seconds = cycles / _figures.CLOCK_HZ
+        seconds = cycles / _properties.CLOCK_HZ
         _commands.queue(GpuAction.LAUNCH, current_stream(-1)[0], name="sleep", seconds=seconds)
 
     return {
@@ -209,9 +209,9 @@ def _functions() -> dict[str, Callable[..., Any]]:
         "_cuda_hasPrimaryContext": _commands.is_in_use,
         "_cuda_canDeviceAccessPeer": lambda gpu, peer: gpu != peer,
         "_cuda_isCurrentStreamCapturing": lambda: _commands.capture is not None,
-        "_cuda_getArchFlags": lambda: f"sm_{_figures.kind().major}0",
+        "_cuda_getArchFlags": lambda: f"sm_{_properties.kind().major}0",
         "_cuda_getAllocatorBackend": lambda: "native",
-        "_cuda_memoryStats": _figures.memory_statistics,
+        "_cuda_memoryStats": _properties.memory_statistics,
         "_cuda_resetPeakMemoryStats": reset_peaks,
         "_cuda_emptyCache": empty_cache,
         "_cuda_clearCublasWorkspaces": _workspaces.clear,
@@ -239,8 +239,8 @@ def _functions() -> dict[str, Callable[..., Any]]:
         "_accelerator_synchronizeDevice": lambda gpu: _commands.synchronize(),
         "_accelerator_getDefaultGenerator": _default_generator,
         "_accelerator_isAllocatorInitialized": torch.cuda.is_initialized,
-        "_accelerator_getDeviceStats": _figures.memory_statistics,
-        "_accelerator_getMemoryInfo": _figures.memory_info,
+        "_accelerator_getDeviceStats": _properties.memory_statistics,
+        "_accelerator_getMemoryInfo": _properties.memory_info,
         "_accelerator_resetPeakStats": reset_peaks,
         "_accelerator_emptyCache": empty_cache,
         **dict.fromkeys(_WITHOUT_EFFECT, _zero),

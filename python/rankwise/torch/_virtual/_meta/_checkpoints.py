@@ -60,7 +60,7 @@ def _tag(tag: Any, storage: Any) -> Any:
 
 
 def _to_numpy(convert: Any, tensor: torch.Tensor, **options: Any) -> Any:
-    """NumPy may save it, and nothing would tell."""
+    """Counts as a save, since NumPy could save the array unnoticed."""
     if _values.is_unbacked(storage := storage_of(tensor)):
         _note(storage)
     return convert(tensor, **options)

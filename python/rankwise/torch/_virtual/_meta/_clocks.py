@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 
 from rankwise.torch._util._private import replace, update_imported_names
-from rankwise.torch._util._site import origin
+from rankwise.torch._util._site import module_origin, origin
 
 from .. import _commands
 
@@ -61,8 +61,7 @@ def install() -> None:
     update_imported_names(
         module
         for name, module in list(sys.modules.items())
-        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str)
-        and (name == "timeit" or origin(file) == "package")
+        if name == "timeit" or module_origin(module) == "package"
     )
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from rankwise.torch._sim._rank._addresses import Addresses, capacity_for
 from rankwise.torch._util._private import private, wrap
-from rankwise.torch._util._site import call_site
+from rankwise.torch._util._site import Site, call_site
 
 MAPPED_BYTES = 2**43
 _MAP_NORESERVE = 0x4000
@@ -28,7 +28,7 @@ _CPU = torch.device("cpu")
 _storage_at = torch._C._construct_storage_from_data_pointer
 
 is_on = False  # Whether the device is "meta".
-first_read_at: tuple[str, int] | None = None  # The first line that has read a stand-in.
+first_read_at: Site | None = None  # The first line that has read a stand-in.
 _mapping: mmap.mmap
 _base: int
 _addresses: Addresses
@@ -119,7 +119,7 @@ def note_read(storage: Any) -> None:
 
 
 def _new_parameter(make: Any, kind: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Most scripts make their model on the host, which may have no room for it."""
+    """Frees a large parameter's memory, since the host may have no room for the whole model."""
     is_plain = type(data) is Tensor and data.layout is torch.strided and data.is_cpu
     if is_plain and data.nbytes > _LARGEST_HOST_PARAMETER and data.is_floating_point():
         storage = data.untyped_storage()
@@ -129,7 +129,7 @@ def _new_parameter(make: Any, kind: type, data: Any = None, *args: Any, **kwargs
 
 
 def _truncated_normal(draw: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """It draws until no value is out of bounds, which a stand-in may be for ever."""
+    """Draws once for a tensor without values. PyTorch would redraw a stand-in for ever."""
     is_on_host = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu
     if is_on_host and tensor.untyped_storage().rankwise_values is None:  # type: ignore[attr-defined]
         return draw(tensor, *args, **kwargs)

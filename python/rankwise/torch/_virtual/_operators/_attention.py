@@ -16,13 +16,15 @@ from torch.nn.attention import SDPBackend, flex_attention, sdpa_kernel
 
 from rankwise.torch._util._private import private, replace, wrap
 
-from .._api import _figures
+from .._api import _properties
 from .._meta import _values
-from . import _compiled
+from . import _cuda_code
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LARGEST_HEAD = 256
+_forward_on_host = aten._scaled_dot_product_flash_attention_for_cpu
+_backward_on_host = aten._scaled_dot_product_flash_attention_for_cpu_backward
 _library: torch.library.Library
 
 
@@ -109,7 +111,7 @@ def _backend_for(
         and query.shape[1] == key.shape[1],
         SDPBackend.CUDNN_ATTENTION: cuda.cudnn_sdp_enabled() and is_half,
     }
-    if _figures.kind().major >= 9 and can_use[SDPBackend.CUDNN_ATTENTION]:
+    if _properties.kind().major >= 9 and can_use[SDPBackend.CUDNN_ATTENTION]:
         return SDPBackend.CUDNN_ATTENTION
     return next((backend for backend, can in can_use.items() if can), SDPBackend.MATH)
 
@@ -147,14 +149,12 @@ def _flash(
     *,
     scale: float | None = None,
 ) -> tuple[object, ...]:
-    on_host = aten._scaled_dot_product_flash_attention_for_cpu
-    results = on_host(query, key, value, dropout, is_causal, scale=scale)
+    results = _forward_on_host(query, key, value, dropout, is_causal, scale=scale)
     return *results, None, None, query.shape[2], key.shape[2], *_unused_state()
 
 
 def _flash_backward(*args: Any, scale: float | None = None) -> Any:
-    on_host = aten._scaled_dot_product_flash_attention_for_cpu_backward
-    return on_host(*args[:6], *args[10:12], scale=scale)
+    return _backward_on_host(*args[:6], *args[10:12], scale=scale)
 
 
 def _with_mask(
@@ -168,8 +168,7 @@ def _with_mask(
     *,
     scale: float | None = None,
 ) -> Any:
-    on_host = aten._scaled_dot_product_flash_attention_for_cpu
-    return on_host(query, key, value, dropout, is_causal, attn_mask=mask, scale=scale)
+    return _forward_on_host(query, key, value, dropout, is_causal, attn_mask=mask, scale=scale)
 
 
 def _cudnn(*args: Any, scale: float | None = None) -> tuple[object, ...]:
@@ -179,9 +178,8 @@ def _cudnn(*args: Any, scale: float | None = None) -> tuple[object, ...]:
 
 
 def _cudnn_backward(*args: Any, scale: float | None = None) -> Any:
-    on_host = aten._scaled_dot_product_flash_attention_for_cpu_backward
     sums = args[5].view(args[1].shape[:3])
-    return on_host(*args[:5], sums, *args[13:15], attn_mask=args[8], scale=scale)
+    return _backward_on_host(*args[:5], sums, *args[13:15], attn_mask=args[8], scale=scale)
 
 
 def _efficient(*args: Any, scale: float | None = None) -> tuple[object, ...]:
@@ -195,9 +193,9 @@ def _efficient(*args: Any, scale: float | None = None) -> tuple[object, ...]:
 
 
 def _efficient_backward(*args: Any, scale: float | None = None) -> Any:
-    on_host = aten._scaled_dot_product_flash_attention_for_cpu_backward
     sums, is_causal = args[6][..., : args[1].shape[2]], any(args[11:])
-    return *on_host(*args[:4], args[5], sums, 0.0, is_causal, attn_mask=args[4], scale=scale), None
+    options = {"attn_mask": args[4], "scale": scale}
+    return *_backward_on_host(*args[:4], args[5], sums, 0.0, is_causal, **options), None
 
 
 def _sequences(
@@ -220,7 +218,7 @@ def _sequences(
         or key_ends is None
         or any(v is not None for v in rest.values())
     ):
-        raise _compiled.refusal("a form of aten::_flash_attention_forward that only CUDA has")
+        raise _cuda_code.refusal("a form of aten::_flash_attention_forward that only CUDA has")
     left, right = (-1 if size is None else size for size in (window_size_left, window_size_right))
     right = 0 if is_causal else right
     bounds = (
@@ -247,7 +245,7 @@ def _packed(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: An
     sums = query.new_zeros(query.shape[1], query.shape[0], dtype=torch.float32)
     for rows, keys, own in _sequences(query, key, *args[:2], *args[4:6], **options):
         inputs = map(_as_batch, (query[rows], key[keys], value[keys]))
-        result, logsumexp = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, **own)
+        result, logsumexp = _forward_on_host(*inputs, **own)
         _as_batch(output[rows]).copy_(result)
         sums[:, rows] = logsumexp[0]
     return output, sums, *_unused_state()
@@ -256,10 +254,9 @@ def _packed(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: An
 def _packed_backward(*args: Any, **options: Any) -> tuple[Tensor, ...]:
     gradient, query, key, value, output, sums = args[:6]
     totals = tuple(map(torch.zeros_like, (query, key, value)))
-    on_host = aten._scaled_dot_product_flash_attention_for_cpu_backward
     for rows, keys, own in _sequences(query, key, *args[6:8], *args[10:12], **options):
         inputs = map(_as_batch, (gradient[rows], query[rows], key[keys], value[keys], output[rows]))
-        parts = on_host(*inputs, sums[None, :, rows], 0.0, False, **own)
+        parts = _backward_on_host(*inputs, sums[None, :, rows], 0.0, False, **own)
         for total, place, part in zip(totals, (rows, keys, keys), parts, strict=True):
             _as_batch(total[place]).copy_(part)
     return totals

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rankwise import _core
+from rankwise.torch._util._text import dtype_name
 
 from ._operands import outputs_of
 from ._signatures import OperatorCall
@@ -86,5 +87,5 @@ def _argument(value: Any, is_written: bool) -> object:
 
 
 def _spec(tensor: Tensor, is_written: bool) -> _core.TensorSpec:
-    name = str(tensor.dtype).removeprefix("torch.")
+    name = dtype_name(tensor.dtype)
     return _core.TensorSpec(name, tensor.itemsize, tensor.shape, tensor.stride(), is_written)

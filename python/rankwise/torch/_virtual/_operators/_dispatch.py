@@ -19,7 +19,7 @@ from .._allocation import _memory, _workspaces
 from .._allocation._memory import UNPLACED, Block
 from .._api import _autocast, _backward, _graphs, _random, _runtime
 from .._meta import _values
-from . import _compiled, _costs, _fusion, _kernels
+from . import _costs, _cuda_code, _fusion, _kernels
 from ._copies import copy_across, read_back
 from ._operands import (
     Operand,
@@ -153,7 +153,7 @@ def _is_on_gpu(value: object) -> bool:
 
 
 def _may_lack_values(operands: list[Operand], may_be_unplaced: bool) -> bool:
-    """For an operator of the host. What C++ makes from nothing is mostly meant for a GPU."""
+    """Whether "meta" may skip a host operator. One without operands is mostly meant for a GPU."""
     if not operands:
         return may_be_unplaced and _commands.member.rank is not None
     lacks_values = any(operand.storage.rankwise_values for operand in operands)
@@ -216,7 +216,7 @@ def _run_apart(
 
 
 def _with_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The mode is off while it handles an operator."""
+    """Runs the function with the mode on. PyTorch turns it off while it handles an operator."""
     torch._C._push_on_torch_dispatch_stack(_mode)
     try:
         return function(*args, **kwargs)
@@ -228,17 +228,17 @@ def _run_higher_order(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Those that only set up a generator, as DTensor's does, have a kernel for any device."""
     if kernel := operator.py_kernels.get(torch._C.DispatchKey.BackendSelect):
         return _with_mode(kernel, *args, **kwargs)
-    raise _compiled.refusal(f"the higher-order operator {operator.name()}")
+    raise _cuda_code.refusal(f"the higher-order operator {operator.name()}")
 
 
 def _run_composite(
     operator: Any, schema: Schema, args: Any, kwargs: Any, operands: list[Operand], gpu: int
 ) -> Any:
     """Runs its body with the mode on. If that shows no operator, it counts as one kernel."""
-    if gpu != HOST and _values.is_on and _compiled.has_only_shapes(operator):
+    if gpu != HOST and _values.is_on and _cuda_code.has_only_shapes(operator):
         return _launch(operator, schema, args, kwargs, operands, gpu)
     launched = _commands.queued
-    result = _with_mode(operator.redispatch, _compiled.keys_for(operator), *args, **kwargs)
+    result = _with_mode(operator.redispatch, _cuda_code.keys_for(operator), *args, **kwargs)
     outputs = [each for each in outputs_of(result) if not _is_meta(each.tensor)]
     if gpu != HOST:
         for output in outputs:
@@ -246,7 +246,7 @@ def _run_composite(
                 _memory.put_on_gpu(output.storage, gpu)
         is_opaque = _commands.queued == launched and "c10d" not in operator.namespace
         if is_opaque and operator.namespace != "aten" and (outputs or schema.written):
-            _compiled.queue_unknown_kernel(schema.name, schema.written, gpu, operands + outputs)
+            _cuda_code.queue_unknown_kernel(schema.name, schema.written, gpu, operands + outputs)
     return result
 
 
@@ -318,9 +318,9 @@ def _copy(
 
 
 def _needs_values(schema: Schema, args: Any, kwargs: Any, operands: list[Operand]) -> bool:
-    if (
-        "indices" in schema.on_any_device
-    ):  # CUDA first lists a mask's entries, or copies to the GPU.
+    """Whether this call makes the host wait for the GPU."""
+    if "indices" in schema.on_any_device:
+        # CUDA first lists a mask's entries, or copies the indices to the GPU.
         indices = (operand for operand in operands if operand.name == "indices")
         return any(
             o.tensor.dtype is torch.bool or o.storage.rankwise_place is None for o in indices

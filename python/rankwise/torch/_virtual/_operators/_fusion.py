@@ -117,7 +117,7 @@ def write(block: Block) -> None:
 
 
 def end_chain_and_write(operands: list[Operand]) -> None:
-    """Something other than a fused kernel is about to use the tensors."""
+    """Puts the tensors into memory, since something other than a fused kernel will use them."""
     end_chain()
     for operand in operands:
         if type(block := operand.storage.rankwise_place) is Block and block.sources is not None:
@@ -125,7 +125,7 @@ def end_chain_and_write(operands: list[Operand]) -> None:
 
 
 def end_chain() -> None:
-    """A backward pass saves nothing, so each of its results that is still alive will be needed."""
+    """In a backward pass it writes each result that is still alive, since all will be needed."""
     global _chain
     chain, _chain = _chain, None
     for result in chain.results if chain is not None and chain.is_backward else ():

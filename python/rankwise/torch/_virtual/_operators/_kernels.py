@@ -13,7 +13,7 @@ from rankwise.torch._backend._gpu._cuda import HOST
 from .._allocation._memory import Block
 from .._api import _random
 from .._meta import _operators, _values
-from . import _attention, _compiled
+from . import _attention, _cuda_code
 from ._signatures import OperatorCall
 
 aten = torch.ops.aten
@@ -154,7 +154,7 @@ def _on_host(operator: Any, gpu: int, /, *args: Any, **kwargs: Any) -> Any:
     except NotImplementedError as error:
         if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), "CPU"):
             what = f"the operator {operator.name()}, which only CUDA has"
-            raise _compiled.refusal(what) from error
+            raise _cuda_code.refusal(what) from error
         dtypes = {leaf.dtype for leaf in tree_leaves(args) if isinstance(leaf, Tensor)}
         if operator._schema.is_mutable or len(narrow := dtypes & _HALVES) != 1:
             raise

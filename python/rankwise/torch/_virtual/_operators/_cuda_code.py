@@ -78,7 +78,7 @@ def _choose_branch(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -
 
 
 def _export(export: Any, *args: Any, **kwargs: Any) -> Any:
-    """It would trace with tensors that C++ takes for CUDA's, and end the process."""
+    """Refuses a GPU's tensors, with which the tracer's C++ would call CUDA and end the process."""
     if _has_gpu_tensor(args, kwargs):
         raise refusal("torch.export of a GPU's tensors")
     return export(*args, **kwargs)

@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
 GIB = 2**30
-EXAMPLES = Path(__file__).parents[2] / "examples" / "pytorch"
+EXAMPLES = Path(__file__).parents[3] / "examples" / "pytorch"
 
 
 def on_meta(size=1):

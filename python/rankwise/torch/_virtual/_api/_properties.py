@@ -10,7 +10,7 @@ from rankwise import _core
 
 from .. import _commands
 from .._allocation import _memory
-from .._allocation._allocator import Figure
+from .._allocation._allocator import Stat
 from .._commands import index_of
 
 CLOCK_HZ = 1.98e9
@@ -85,19 +85,19 @@ def memory_info(index: int) -> tuple[int, int]:
 def memory_statistics(index: int) -> dict[str, Any]:
     """Only the bytes, the retries and the failures are counted. All other figures are 0."""
 
-    def figure(of: Figure) -> dict[str, int]:
+    def counters(of: Stat) -> dict[str, int]:
         return {"current": of.current, "peak": of.peak, "allocated": of.current, "freed": 0}
 
-    def by_pool(of: Figure) -> dict[str, object]:
-        return {"all": figure(of), "large_pool": figure(of), "small_pool": figure(Figure())}
+    def by_pool(of: Stat) -> dict[str, object]:
+        return {"all": counters(of), "large_pool": counters(of), "small_pool": counters(Stat())}
 
     allocator = _memory.allocators[index_of(index)]
     counts = ("allocation", "segment", "active", "inactive_split", "inactive_split_bytes")
     events = ("num_sync_all_streams", "num_device_alloc", "num_device_free", "max_split_size")
     return {
-        **dict.fromkeys(counts, by_pool(Figure())),
+        **dict.fromkeys(counts, by_pool(Stat())),
         **dict.fromkeys(events, 0),
-        **dict.fromkeys(("oversize_allocations", "oversize_segments"), figure(Figure())),
+        **dict.fromkeys(("oversize_allocations", "oversize_segments"), counters(Stat())),
         **dict.fromkeys(
             ("allocated_bytes", "active_bytes", "requested_bytes"), by_pool(allocator.allocated)
         ),
