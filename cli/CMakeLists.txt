@@ -1,14 +1,16 @@
-# The code of `calibrate`, `plan` and `report`, and the books of `run`, are a library of their own,
-# so that tests can call them.
+# The code of `calibrate`, `plan` and `report`, and the state of an elastic job, are a library of
+# their own, so that tests can call them.
 add_library(rankwise_tools STATIC
-  calibrate/calibrate.cpp calibrate/fit.cpp calibrate/least_squares.cpp calibrate/measurements.cpp
-    calibrate/nccl_lines.cpp calibrate/nccl_log.cpp calibrate/number_format.cpp calibrate/sweeps.cpp
-    calibrate/table.cpp
+  calibrate/calibrate.cpp calibrate/least_squares.cpp
   calibrate/gpu/calibrate_gpu.cpp calibrate/gpu/gpu_fit.cpp calibrate/gpu/operator_table.cpp
     calibrate/gpu/profiler_trace.cpp calibrate/gpu/trace_events.cpp calibrate/gpu/traced_call.cpp
-  plan/blocks.cpp plan/call_timer.cpp plan/json.cpp plan/layout.cpp plan/memory.cpp plan/model.cpp
-    plan/passes.cpp plan/picture.cpp plan/plan.cpp plan/search.cpp plan/step.cpp plan/streams.cpp
-    plan/tables.cpp plan/trace.cpp
+  calibrate/network/calibrate_network.cpp calibrate/network/fit.cpp
+    calibrate/network/measurements.cpp calibrate/network/nccl_lines.cpp
+    calibrate/network/nccl_log.cpp calibrate/network/number_format.cpp calibrate/network/sweeps.cpp
+    calibrate/network/table.cpp
+  plan/blocks.cpp plan/call_timer.cpp plan/layout.cpp plan/memory.cpp plan/model.cpp
+    plan/passes.cpp plan/plan.cpp plan/search.cpp plan/step.cpp plan/streams.cpp
+  plan/output/json.cpp plan/output/picture.cpp plan/output/tables.cpp plan/output/trace.cpp
   report/analysis.cpp report/exposure.cpp report/report.cpp report/summary.cpp
     report/summary_json.cpp report/summary_text.cpp report/timeline.cpp report/timeline_svg.cpp
   run/elastic_job.cpp

@@ -152,14 +152,14 @@ CLI::App* add_plan(CLI::App& app, rankwise::cli::Plan& plan) {
       ->transform(count_from(1, 1 << 24))
       ->required();
   count("--batch", plan.batch, "The sequences in a step, over all GPUs")->required();
-  count("--micro-batch", plan.micro_batch, "The sequences in one pass");
-  count("--tp", plan.tp, "The size of tensor parallelism");
-  count("--pp", plan.pp, "The number of pipeline stages");
-  count("--vpp", plan.vpp, "The chunks of layers on each stage, which are interleaved");
-  count("--cp", plan.cp, "The size of context parallelism");
-  count("--ep", plan.ep, "The size of expert parallelism");
+  count("--micro-batch", plan.fixed.micro_batch, "The sequences in one pass");
+  count("--tp", plan.fixed.tp, "The size of tensor parallelism");
+  count("--pp", plan.fixed.pp, "The number of pipeline stages");
+  count("--vpp", plan.fixed.vpp, "The chunks of layers on each stage, which are interleaved");
+  count("--cp", plan.fixed.cp, "The size of context parallelism");
+  count("--ep", plan.fixed.ep, "The size of expert parallelism");
   command
-      ->add_option("--zero", plan.zero,
+      ->add_option("--zero", plan.fixed.zero,
                    "Shard nothing (0), the optimizer (1), gradients too (2), or weights too (3)")
       ->transform(count_from(0, 3));
   choice("--recompute", plan.recompute, "What runs again in the backward pass",

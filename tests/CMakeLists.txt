@@ -142,7 +142,7 @@ rankwise_test_program(unit_tests
   unit/backends/tcp/handshake/crypto_test.cpp unit/backends/tcp/handshake/secret_file_test.cpp
   unit/backends/tcp/membership/elastic_tcp_test.cpp
   unit/backends/tcp/socket/failure_test.cpp unit/backends/tcp/socket/shared_segment_test.cpp
-  unit/cli/calibrate/calibrate_test.cpp
+  unit/cli/calibrate/network/calibrate_network_test.cpp
   unit/cli/calibrate/gpu/calibrate_gpu_test.cpp
   unit/cli/plan/model_test.cpp unit/cli/plan/step_test.cpp
   unit/cli/report/analysis_test.cpp

@@ -13,7 +13,7 @@
 #include <cstdio>
 #include <rankwise/rankwise.hpp>
 
-#include "calibrate/measurements.hpp"
+#include "calibrate/network/measurements.hpp"
 #include "rankwise/detail/config/launcher.hpp"
 #include "rankwise/detail/config/played_ranks.hpp"
 #include "rankwise/detail/text.hpp"
@@ -190,12 +190,11 @@ void run_bench(const Bench& bench) {
   const Config resolved = detail::resolve(config);
   const bool simulated = resolved.backend == "sim";
   if (simulated && resolved.world_size == 1) {
-    std::fputs("rankwise: one simulated rank has nobody to talk to; give -n N\n", stderr);
+    print_note("one simulated rank has nobody to talk to; give -n N");
   } else if (simulated && bench.config_file.empty()) {
-    std::fputs(
-        "rankwise: these times are the simulator's predictions; `rankwise run -n N rankwise bench` "
-        "measures this host\n",
-        stderr);
+    print_note(
+        "these times are the simulator's predictions; `rankwise run -n N rankwise bench` measures "
+        "this host");
   }
 
   // NCCL logs to standard output, which must hold nothing but the document.

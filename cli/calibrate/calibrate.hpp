@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "rankwise/cluster.hpp"
+
 namespace rankwise::cli {
 
 /// The arguments of `rankwise calibrate`.
@@ -26,6 +28,13 @@ struct Calibration {
   std::string svg;
   /// The constants of the GPU that the fit leaves as they are.
   std::vector<std::string> keep;
+};
+
+/// What the fit of a network, or that of a GPU, gives.
+struct CalibratedCluster {
+  Cluster cluster;
+  std::string summary;  ///< Lines for the user, with the errors of the fit.
+  std::string svg;      ///< The plot, if the arguments ask for one.
 };
 
 /// Fits a cluster and writes it as JSON. Prints the mean error of each sweep on standard error.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -54,6 +55,18 @@ struct Layout {
   int expert_tp() const { return replicas() % ep == 0 ? tp : 1; }
   /// Returns the number of ranks that have the same weights of experts.
   int expert_replicas() const { return ranks_per_stage() / expert_tp() / ep; }
+};
+
+/// The parts of a layout that the user has fixed. The search varies the others.
+struct Constraints {
+  std::optional<int> tp;
+  std::optional<int> pp;
+  std::optional<int> vpp;
+  std::optional<int> cp;
+  std::optional<int> ep;
+  std::optional<int> zero;
+  std::optional<int> micro_batch;
+  std::optional<Recompute> recompute;
 };
 
 /// Returns the number of micro-batches that each pipeline runs in a step.

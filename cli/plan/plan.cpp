@@ -7,7 +7,7 @@
 
 #include <cstdio>
 
-#include "plan/output.hpp"
+#include "plan/output/output.hpp"
 #include "rankwise/errors.hpp"
 #include "util/files.hpp"
 #include "util/text.hpp"
@@ -59,13 +59,7 @@ Training training_of(const cli::Plan& arguments) {
 }
 
 Constraints constraints_of(const cli::Plan& arguments) {
-  Constraints fixed{.tp = arguments.tp,
-                    .pp = arguments.pp,
-                    .vpp = arguments.vpp,
-                    .cp = arguments.cp,
-                    .ep = arguments.ep,
-                    .zero = arguments.zero,
-                    .micro_batch = arguments.micro_batch};
+  Constraints fixed = arguments.fixed;
   for (const Recompute recompute : {Recompute::None, Recompute::Selective, Recompute::Full}) {
     if (arguments.recompute == to_string(recompute)) fixed.recompute = recompute;
   }
@@ -123,6 +117,5 @@ void rankwise::cli::run_plan(const Plan& arguments) {
                                                   : "";
     print(fmt::format("{}\n{}\n{}", title, count, tables_text(shown)));
   }
-  if (result.fitting == 0)
-    std::fprintf(stderr, "rankwise: warning: %s\n", misfit_text(training, result).c_str());
+  if (result.fitting == 0) print_note("warning: " + misfit_text(training, result));
 }

@@ -3,25 +3,20 @@
 
 #pragma once
 
-#include <optional>
 #include <string>
+
+#include "plan/layout.hpp"
 
 namespace rankwise::cli {
 
-/// The arguments of `rankwise plan`. The parts of a layout that are empty are searched.
+/// The arguments of `rankwise plan`.
 struct Plan {
   std::string model;
   std::string cluster;
   int gpus = 1;
   int seq = 1;
   int batch = 1;
-  std::optional<int> micro_batch;
-  std::optional<int> tp;
-  std::optional<int> pp;
-  std::optional<int> vpp;
-  std::optional<int> cp;
-  std::optional<int> ep;
-  std::optional<int> zero;
+  plan::Constraints fixed;  ///< Its `recompute` is set from the text below.
   std::string recompute;
   std::string sequence_parallel = "on";
   std::string attention = "flash";

@@ -3,25 +3,12 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <vector>
 
 #include "plan/memory.hpp"
 #include "plan/step.hpp"
 
 namespace rankwise::plan {
-
-/// The parts of a layout that the user has fixed. The search varies the others.
-struct Constraints {
-  std::optional<int> tp;
-  std::optional<int> pp;
-  std::optional<int> vpp;
-  std::optional<int> cp;
-  std::optional<int> ep;
-  std::optional<int> zero;
-  std::optional<int> micro_batch;
-  std::optional<Recompute> recompute;
-};
 
 struct Prediction {
   Layout layout;

@@ -1,4 +1,4 @@
-// Implements ElasticJob. Until the first generation, all founders count as members.
+// Implements ElasticJob. Until the first generation, all initial processes count as members.
 
 #include "run/elastic_job.hpp"
 
@@ -11,8 +11,8 @@
 
 namespace rankwise::cli {
 
-ElasticJob::ElasticJob(int founders, int max_replacements) : max_replacements_(max_replacements) {
-  for (int rank = 0; rank < founders; ++rank) processes_.push_back({.rank = rank});
+ElasticJob::ElasticJob(int ranks, int max_replacements) : max_replacements_(max_replacements) {
+  for (int rank = 0; rank < ranks; ++rank) processes_.push_back({.rank = rank});
 }
 
 void ElasticJob::read(std::string_view text) {

@@ -1,4 +1,4 @@
-// Keeps the books of `rankwise run --elastic`: which processes are members, which to replace, when
+// Tracks the state of `rankwise run --elastic`: which processes are members, which to replace, when
 // the job is over, and with which status. It makes no system call. Only the supervisor uses it.
 
 #pragma once
@@ -10,7 +10,7 @@
 
 namespace rankwise::cli {
 
-/// Processes have the numbers of detail::kProcessVariable. The founders come first, and each
+/// Processes have the numbers of detail::kProcessVariable. The initial ones come first, and each
 /// replacement gets the next number.
 class ElasticJob {
  public:
@@ -27,7 +27,7 @@ class ElasticJob {
     std::vector<Replacement> start;
   };
 
-  ElasticJob(int founders, int max_replacements);
+  ElasticJob(int ranks, int max_replacements);
 
   /// Takes the next bytes of the membership file. It ignores the lines that it does not understand.
   void read(std::string_view text);

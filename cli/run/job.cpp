@@ -64,8 +64,7 @@ std::string random_token() {
 JobResult run_simulated(const Job& job, int size, Variables variables) {
   variables["RANKWISE_WORLD_SIZE"] = std::to_string(size);
   if (job.prefix_output) {
-    std::fputs("rankwise: simulated ranks share one process, so their output gets no prefix\n",
-               stderr);
+    print_note("simulated ranks share one process, so their output gets no prefix");
   }
   return supervise(
       {.command = job.command, .variables_of = [&](int) { return variables; }, .simulated = true});
@@ -97,15 +96,12 @@ int run_job(const Job& job) {
   detail::require_device_on(config.backend.empty() ? "tcp" : config.backend, config);
   // Without `rankwise run`, such a config would run on the simulator.
   if (!job.config_file.empty() && config.backend.empty()) {
-    std::fprintf(stderr, "rankwise: %s names no \"backend\", so the ranks run on tcp\n",
-                 job.config_file.c_str());
+    print_note(job.config_file + " names no \"backend\", so the ranks run on tcp");
   }
   const bool simulated = config.backend == "sim";
   if (config.elastic && !job.elastic && !simulated) {
-    std::fprintf(stderr,
-                 "rankwise: %s has \"elastic\", but without --elastic, the loss of one process "
-                 "ends them all\n",
-                 job.config_file.c_str());
+    print_note(job.config_file +
+               " has \"elastic\", but without --elastic, the loss of one process ends them all");
   }
 
   // An outer launcher's variables must not reach the program.
@@ -127,8 +123,7 @@ int run_job(const Job& job) {
         simulated ? run_simulated(job, size, common) : run_ranks(job, size, common);
     const bool may_restart = restarts < job.max_restarts && (simulated || !job.elastic);
     if (result.status == 0 || result.told_to_end || !may_restart) return result.status;
-    std::fputs(fmt::format("rankwise: restart {} of {}\n", restarts + 1, job.max_restarts).c_str(),
-               stderr);
+    print_note(fmt::format("restart {} of {}", restarts + 1, job.max_restarts));
   }
 }
 

@@ -3,7 +3,6 @@
 
 #include "run/output_relay.hpp"
 
-#include <fcntl.h>
 #include <poll.h>
 
 #include <algorithm>
@@ -24,20 +23,13 @@ bool is_ready(int descriptor, short event, int milliseconds) {
 }  // namespace
 
 OutputRelay::OutputRelay(std::string prefix, int target, std::function<bool()> interrupted)
-    : prefix_(std::move(prefix)), target_(target), interrupted_(std::move(interrupted)) {
-  std::array ends{-1, -1};
-  const int result = pipe2(ends.data(), O_CLOEXEC);
-  read_end_.emplace(result < 0 ? result : ends[0], "cannot make a pipe for a rank's output");
-  write_end_.emplace(ends[1], "");
-}
+    : prefix_(std::move(prefix)), target_(target), interrupted_(std::move(interrupted)) {}
 
 OutputRelay::~OutputRelay() {
   while (is_ready(read_end(), POLLIN, 0) && forward_some()) {
   }
   if (!line_.empty()) write_line(line_);
 }
-
-detail::Descriptor OutputRelay::take_write_end() { return std::move(*write_end_); }
 
 bool OutputRelay::forward_some() {
   std::array<char, 1 << 16> buffer{};

@@ -4,10 +4,9 @@
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <string>
 
-#include "rankwise/detail/util/descriptor.hpp"
+#include "run/pipe.hpp"
 
 namespace rankwise::cli {
 
@@ -25,8 +24,8 @@ class OutputRelay {
 
   /// Gives up the end of the pipe that the rank writes to. The caller closes it once the rank has
   /// inherited it.
-  detail::Descriptor take_write_end();
-  int read_end() const { return read_end_->number(); }
+  detail::Descriptor take_write_end() { return std::move(pipe_.write_end); }
+  int read_end() const { return pipe_.read_end.number(); }
   /// Reads from the pipe once, and forwards the lines that are complete. Returns false once the
   /// pipe or the target is closed.
   bool forward_some();
@@ -39,8 +38,7 @@ class OutputRelay {
   int target_;
   std::function<bool()> interrupted_;
   bool stalled_ = false;  // Whether the target has stayed full after an interruption.
-  std::optional<detail::Descriptor> write_end_;
-  std::optional<detail::Descriptor> read_end_;
+  Pipe pipe_ = make_pipe(0, "cannot make a pipe for a rank's output");
   std::string line_;
 };
 

@@ -2,13 +2,11 @@
 
 #include "run/spawn.hpp"
 
-#include <fcntl.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <filesystem>
@@ -58,23 +56,16 @@ pid_t parent_of(const std::filesystem::path& process) {
 
 }  // namespace
 
-Spawner::Spawner() {
-  std::array ends{-1, -1};
-  const int result = pipe2(ends.data(), O_CLOEXEC | O_NONBLOCK);
-  errors_read_end_.emplace(result < 0 ? result : ends[0], "cannot make a pipe");
-  errors_write_end_.emplace(ends[1], "");
-}
-
 pid_t Spawner::spawn(const Child& child) const {
   const pid_t parent = getpid();
   const pid_t process = fork();
-  if (process == 0) exec_child(child, parent, errors_write_end_->number());
+  if (process == 0) exec_child(child, parent, errors_.write_end.number());
   if (process < 0) throw_start_error(errno, child.command.front());
   return process;
 }
 
 void Spawner::require_started(const std::string& program) const {
-  if (int error = 0; read(errors_read_end_->number(), &error, sizeof(error)) > 0)
+  if (int error = 0; read(errors_.read_end.number(), &error, sizeof(error)) > 0)
     throw_start_error(error, program);
 }
 

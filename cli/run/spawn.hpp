@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "rankwise/detail/util/descriptor.hpp"
+#include "run/pipe.hpp"
 
 namespace rankwise::cli {
 
@@ -34,16 +34,13 @@ struct Child {
 /// may be stopped before it has executed its program.
 class Spawner {
  public:
-  Spawner();
-
   pid_t spawn(const Child& child) const;
   /// Throws if a child has ended because its program could not be executed.
   void require_started(const std::string& program) const;
 
  private:
-  // The ends of a pipe, into which such a child writes its errno.
-  std::optional<detail::Descriptor> errors_read_end_;
-  std::optional<detail::Descriptor> errors_write_end_;
+  // Such a child writes its errno into this pipe.
+  Pipe errors_ = make_pipe(O_NONBLOCK, "cannot make a pipe");
 };
 
 /// Makes this process a subreaper, so that its orphaned descendants become its own children.

@@ -20,6 +20,7 @@
 #include "run/elastic_job.hpp"
 #include "run/output_relay.hpp"
 #include "run/shared_file.hpp"
+#include "util/files.hpp"
 
 namespace rankwise::cli {
 namespace {
@@ -91,10 +92,6 @@ std::string describe_end(int wait_status) {
   return fmt::format("exited with status {}", WEXITSTATUS(wait_status));
 }
 
-void print_note(std::string_view text) {
-  std::fputs(fmt::format("rankwise: {}\n", text).c_str(), stderr);
-}
-
 class Supervisor {
  public:
   explicit Supervisor(const Processes& processes) : processes_(processes) {
@@ -137,15 +134,13 @@ class Supervisor {
     }
     const int status = final_status();
     // A process that has died of a forwarded signal did not fail by itself.
-    const bool told_to_end =
-        interrupted_at_ || status == kPreemptedStatus || forwarded_.contains(status - 128);
     const bool signalled = interrupted_at_ || forwarded_.contains(status - 128);
     if (signalled && status != kPreemptedStatus && has_orphans()) {
       print_note(
           "the ranks have left processes behind, which are killed; a script passes signals on to "
           "its program only if it starts it with exec");
     }
-    return {status, told_to_end};
+    return {status, /*told_to_end=*/signalled || status == kPreemptedStatus};
   }
 
  private:

@@ -54,4 +54,8 @@ void print(std::string_view text) {
     throw std::system_error(errno, std::generic_category(), "stdout");
 }
 
+void print_note(std::string_view text) {
+  std::fputs(fmt::format("rankwise: {}\n", text).c_str(), stderr);
+}
+
 }  // namespace rankwise::cli

@@ -1,5 +1,5 @@
-// Reads and writes whole files and standard output, for any subcommand of `rankwise`. Each function
-// throws an error that names the file.
+// Reads and writes whole files and the standard streams, for any subcommand of `rankwise`. Its
+// errors name the file.
 
 #pragma once
 
@@ -22,5 +22,7 @@ void write_file(const std::string& file, std::string_view text);
 void require_no_overwrite(const std::string& output, const std::vector<std::string>& others);
 /// Writes to standard output, and flushes it.
 void print(std::string_view text);
+/// Writes "rankwise: " and the text to standard error, as one line in one write.
+void print_note(std::string_view text);
 
 }  // namespace rankwise::cli

@@ -1,4 +1,4 @@
-// A small builder of SVG pictures, for the plots of `rankwise calibrate` and `rankwise report`.
+// A small builder of SVG pictures, for any subcommand of `rankwise`.
 
 #pragma once
 

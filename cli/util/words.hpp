@@ -1,4 +1,4 @@
-// Splits text into lines and words, and parses numbers, for the readers of timings in calibrate/.
+// Splits text into lines and words, and parses numbers, for any subcommand of `rankwise`.
 // The returned views point into the caller's text.
 
 #pragma once

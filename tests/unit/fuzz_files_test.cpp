@@ -2,7 +2,7 @@
 // Each reader must either succeed or throw its own type of error. The sanitizer builds catch any
 // other fault.
 
-#include "calibrate/measurements.hpp"
+#include "calibrate/network/measurements.hpp"
 #include "dataset.hpp"
 #include "fuzzing.hpp"
 #include "rankwise/detail/config/launcher.hpp"

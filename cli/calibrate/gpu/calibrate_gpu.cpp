@@ -40,6 +40,8 @@ bool begins_as_json(const std::string& file) {
 
 GpuMeasurements read_gpu_file(const std::string& file) {
   const std::string text = read_file(file, kMaxGpuFileBytes);
+  if (text.find("\"busbw_GBps\"") != std::string::npos)
+    throw UsageError(file + ": it is from `rankwise bench --json`; give the output of --csv");
   try {
     return text.find("\"traceEvents\"") != std::string::npos ? read_profiler_trace(text)
                                                              : read_operator_table(text);
@@ -206,7 +208,7 @@ bool measures_a_gpu(const std::vector<std::string>& files) {
       other));
 }
 
-std::string calibrate_gpu(const Calibration& calibration) {
+CalibratedCluster calibrate_gpu(const Calibration& calibration) {
   require_gpu_options(calibration);
   GpuMeasurements measured = read_gpu_files(calibration.files);
   std::string summary;
@@ -229,8 +231,6 @@ std::string calibrate_gpu(const Calibration& calibration) {
     fitted.about = fmt::format("Its GPU is fitted to {} timings. Its network is a preset's.",
                                measured.timings.size());
   }
-  const std::string json = fitted.to_json() + "\n";
-  calibration.output.empty() ? print(json) : write_file(calibration.output, json);
 
   summary += gpu_errors_text(start, fitted, measured.timings);
   if (!fit.too_short.empty()) {
@@ -245,7 +245,7 @@ std::string calibrate_gpu(const Calibration& calibration) {
   }
   if (!unseen.empty())
     summary += fmt::format("Without evidence, and so unchanged: {}.\n", fmt::join(unseen, ", "));
-  return summary;
+  return {fitted, summary};
 }
 
 }  // namespace rankwise::cli

@@ -10,7 +10,7 @@ namespace rankwise::cli {
 /// how they begin. Throws a UsageError if there are both kinds, or if a file is compressed.
 bool measures_a_gpu(const std::vector<std::string>& files);
 
-/// Fits the cluster's GPU and writes the cluster as JSON. Returns the summary for the user.
-std::string calibrate_gpu(const Calibration& calibration);
+/// Fits the cluster's GPU to timings of operators.
+CalibratedCluster calibrate_gpu(const Calibration& calibration);
 
 }  // namespace rankwise::cli

@@ -66,7 +66,7 @@ TEST_CASE("a dropped process is killed only if it will be replaced") {
   CHECK(job.status() == 0);
 }
 
-TEST_CASE("a founder that misses the first generation may still join") {
+TEST_CASE("an initial process that misses the first generation may still join") {
   ElasticJob job(3, 1);
   job.read("members 0 1\nmembers 0 1\n");
   CHECK(job.next_actions().kill.empty());
@@ -133,7 +133,7 @@ TEST_CASE("a world of fixed size ends at its first loss") {
   CHECK(job.status() == 7);
 }
 
-TEST_CASE("the books of an elastic job ignore what they do not understand") {
+TEST_CASE("an elastic job ignores the lines that it does not understand") {
   ElasticJob job(2, 1);
   job.read("fixed 0\nmembers 0 1 -1\n\nended\nended 2\nended x\nmembers\nhello 1\n");
   job.exited(1, 137);

@@ -93,11 +93,11 @@ GpuFit gpu_fitted_to(const std::string& text, cli::Calibration calibration = {})
   const Scratch scratch;
   std::ofstream(scratch / "trace.json") << text;
   calibration.files = {scratch / "trace.json"};
-  calibration.output = scratch / "mine.json";
   const bool is_of_a_gpu = cli::measures_a_gpu(calibration.files);
   REQUIRE(is_of_a_gpu);
-  std::string summary = cli::calibrate_gpu(calibration);
-  return {Cluster::load(calibration.output), std::move(summary)};
+  const cli::CalibratedCluster fitted = cli::calibrate_gpu(calibration);
+  std::ofstream(scratch / "mine.json") << fitted.cluster.to_json();
+  return {Cluster::load(scratch / "mine.json"), fitted.summary};
 }
 
 doctest::Approx to_3_percent(double value) { return doctest::Approx(value).epsilon(0.03).scale(0); }
@@ -207,6 +207,7 @@ TEST_CASE("a trace that cannot serve says why") {
            {changed("\"numSms\":132", "\"numSms\":0"), "valid totalGlobalMem or numSms"},
            {changed("\"ts\"", "\"time\""), "the trace is damaged"},
            {trace.json().dump().substr(0, 400), "damaged or cut short"},
+           {R"({"results": [{"busbw_GBps": 1}]})", "give the output of --csv"},
            {"\x1f\x8b\x08", "unpack it first, with gunzip"},
            {R"({"like": "h100"})", R"(line 1 is no row of a table of operators: unknown key)"}}) {
     CHECK_FAILS(UsageError, reason, gpu_fitted_to(text));

@@ -14,8 +14,8 @@
 #include <map>
 #include <utility>
 
-#include "calibrate/measurements.hpp"
-#include "calibrate/nccl_lines.hpp"
+#include "calibrate/network/measurements.hpp"
+#include "calibrate/network/nccl_lines.hpp"
 #include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/text.hpp"
 #include "rankwise/detail/util/units.hpp"

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <iterator>
 
-#include "plan/output.hpp"
+#include "plan/output/output.hpp"
 #include "util/text.hpp"
 
 namespace rankwise::plan {

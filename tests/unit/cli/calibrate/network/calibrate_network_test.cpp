@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "calibrate/fit.hpp"
+#include "calibrate/network/fit.hpp"
 #include "scratch.hpp"
 #include "testing.hpp"
 #include "util/words.hpp"

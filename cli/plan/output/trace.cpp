@@ -8,7 +8,7 @@
 #include <iterator>
 #include <map>
 
-#include "plan/output.hpp"
+#include "plan/output/output.hpp"
 #include "rankwise/errors.hpp"
 
 namespace rankwise::plan {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "calibrate/measurements.hpp"
+#include "calibrate/network/measurements.hpp"
 #include "rankwise/cluster.hpp"
 
 namespace rankwise::cli {

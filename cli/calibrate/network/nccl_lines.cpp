@@ -1,6 +1,6 @@
 // Implements nccl_lines.hpp. A row is known by its first three cells: two counts and a type.
 
-#include "calibrate/nccl_lines.hpp"
+#include "calibrate/network/nccl_lines.hpp"
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 // Reads a file of timings with the reader of its format. A file is a table if some line of it is a
 // heading with a time_us column. Any other file is taken for a log of nccl-tests.
 
-#include "calibrate/measurements.hpp"
+#include "calibrate/network/measurements.hpp"
 
 #include <fmt/format.h>
 

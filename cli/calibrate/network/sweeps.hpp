@@ -1,12 +1,12 @@
 // Compares measured and predicted times for the summary and the plot of `rankwise calibrate`. Only
-// calibrate.cpp uses it.
+// calibrate_network.cpp uses it.
 
 #pragma once
 
 #include <string>
 #include <vector>
 
-#include "calibrate/measurements.hpp"
+#include "calibrate/network/measurements.hpp"
 
 namespace rankwise::cli {
 

@@ -1,7 +1,7 @@
 // Sets up the fit of a cluster as a least-squares problem, and minimizes it from many starting
 // points. Their random offsets have a fixed seed, so the same input gives the same cluster.
 
-#include "calibrate/fit.hpp"
+#include "calibrate/network/fit.hpp"
 
 #include <fmt/format.h>
 

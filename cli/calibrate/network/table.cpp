@@ -11,8 +11,8 @@
 #include <cmath>
 #include <span>
 
-#include "calibrate/measurements.hpp"
-#include "calibrate/number_format.hpp"
+#include "calibrate/network/measurements.hpp"
+#include "calibrate/network/number_format.hpp"
 #include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/text.hpp"
 #include "rankwise/detail/util/units.hpp"

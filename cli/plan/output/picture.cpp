@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "plan/output.hpp"
+#include "plan/output/output.hpp"
 #include "util/svg.hpp"
 
 namespace rankwise::plan {

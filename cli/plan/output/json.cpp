@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "plan/output.hpp"
+#include "plan/output/output.hpp"
 #include "util/json_output.hpp"
 
 namespace rankwise::plan {

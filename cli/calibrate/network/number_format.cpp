@@ -1,7 +1,7 @@
 // Implements NumberFormat. Each cell is read once with a decimal point and once with a decimal
 // comma. A cell with only one reading shows how the table writes its numbers.
 
-#include "calibrate/number_format.hpp"
+#include "calibrate/network/number_format.hpp"
 
 #include <fmt/format.h>
 

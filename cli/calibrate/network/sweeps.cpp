@@ -1,6 +1,6 @@
 // Computes the errors of sweeps, and draws them as a grid of log-log plots.
 
-#include "calibrate/sweeps.hpp"
+#include "calibrate/network/sweeps.hpp"
 
 #include <algorithm>
 #include <cmath>
