@@ -110,6 +110,7 @@ plugins:
         python:
           paths: [python]
           options:
+            line_length: 100
             members_order: source
             separate_signature: true
             show_root_heading: true

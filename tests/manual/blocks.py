@@ -1,4 +1,14 @@
-"""Reads the files and console sessions of a page. CONTRIBUTING.md has the convention."""
+"""Reads the files and the console blocks of a page. Pages keep to these conventions:
+
+- A block is saved as a file if its first line is a comment with the file's name, or if it opens
+  like ```json title="world.json". Each NAME.cpp is compiled to build/NAME, unless the page runs
+  `cmake -B build` itself. The example programs are in build/bin.
+- In a console block, a line that starts with "$ " is a command, and a backslash continues it. Each
+  other line must match a whole line of the block's output, in order. "..." matches any text.
+- Each command must succeed. A comment such as <!-- exit 1 --> before the block gives another status
+  for its last command. A pipeline has the status of its last program.
+- No other block is run. Every page needs at least one console block.
+"""
 
 import re
 from dataclasses import dataclass
