@@ -11,13 +11,20 @@ permissions:
 jobs:
   debian:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90 # With empty caches.
     container:
       image: debian:12
       options: --init --privileged # For network namespaces, and ThreadSanitizer's address layout.
     steps:
       - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git
       - uses: actions/checkout@v4
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/ccache
+            ~/.cache/rankwise
+          key: debian-${{ github.sha }}
+          restore-keys: debian-
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE" && .ci/run
 
   conda:
