@@ -179,7 +179,8 @@ rankwise_test_program(unit_tests
   unit/tensor/kernels/convert_test.cpp unit/tensor/kernels/fold_test.cpp
   ${PROJECT_SOURCE_DIR}/examples/support/dataset.cpp)
 target_include_directories(unit_tests PRIVATE unit
-  ${PROJECT_SOURCE_DIR}/backends/tcp/src ${PROJECT_SOURCE_DIR}/examples/support)
+  ${PROJECT_SOURCE_DIR}/backends/nccl/src ${PROJECT_SOURCE_DIR}/backends/tcp/src
+  ${PROJECT_SOURCE_DIR}/examples/support)
 target_link_libraries(unit_tests PRIVATE rankwise_tools rankwise::tcp Boost::headers dlpack::dlpack
   nlohmann_json::nlohmann_json OpenSSL::Crypto rapidcheck test_gpu_programs ZLIB::ZLIB)
 set(suites config elastic fuzz gpu property random_programs sim tcp timing)

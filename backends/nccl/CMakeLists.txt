@@ -3,8 +3,8 @@ rankwise_library(nccl
   src/launch/launch_barrier.cpp src/launch/launch_plan.cpp src/launch/launch_queue.cpp
     src/launch/launch_thread.cpp src/launch/launcher.cpp src/launch/nccl_commands.cpp
     src/launch/peer_copy.cpp src/launch/submissions.cpp
-  src/library/communicator.cpp src/library/communicators.cpp src/library/library.cpp
-    src/library/peer_info.cpp src/library/registered_buffer.cpp
+  src/library/await_at_exit.cpp src/library/communicator.cpp src/library/communicators.cpp
+    src/library/library.cpp src/library/peer_info.cpp src/library/registered_buffer.cpp
   src/ordering/call_checker.cpp src/ordering/collective_check.cpp src/ordering/early_launch.cpp
     src/ordering/launch_handshake.cpp src/ordering/launch_order.cpp
   src/progress/check_status.cpp src/progress/gpu_clock.cpp src/progress/launch_tracker.cpp

@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
+#include <cstdio>
 #include <cstdlib>
 #include <fstream>
 #include <future>
@@ -16,6 +18,7 @@
 #include <thread>
 
 #include "core/trace/traced.hpp"
+#include "library/await_at_exit.hpp"
 #include "scratch.hpp"
 #include "testing.hpp"
 
@@ -42,6 +45,23 @@ void exit_with_buffered_output() {
   std::exit(2);
 }
 
+/// The abort cannot end before exit() has begun. The first handler stands for CUDA's shutdown.
+void exit_amid_an_abort() {
+  static std::promise<void> exiting;
+  static std::atomic<bool> abort_ended = false;
+  std::atexit([] { std::fputs(abort_ended ? "the abort has ended\n" : "too early\n", stderr); });
+  std::packaged_task<void()> abort([exit = exiting.get_future()] {
+    exit.wait();
+    abort_ended = true;
+  });
+  std::vector<std::future<void>> aborts;
+  aborts.push_back(abort.get_future());
+  std::thread(std::move(abort)).detach();
+  nccl::await_at_exit(std::move(aborts));
+  std::atexit([] { exiting.set_value(); });
+  std::exit(7);
+}
+
 // Only end_of_world() runs this case, in a process of its own.
 TEST_CASE("child process in which rank 2 exits" * doctest::skip()) {
   const std::map<std::string, void (*)()> ways{
@@ -51,6 +71,7 @@ TEST_CASE("child process in which rank 2 exits" * doctest::skip()) {
       {"quick_exit(0)", [] { std::quick_exit(0); }},
       {"thread", [] { std::thread([] { std::exit(0); }).join(); }},
       {"buffered", exit_with_buffered_output},
+      {"abort", exit_amid_an_abort},
       {"fork", fork_a_child_that_exits}};
   const char* const way = std::getenv("WAY_TO_EXIT");
   const char* const trace = std::getenv("TRACE_AT_EXIT");
@@ -120,6 +141,12 @@ TEST_CASE("a rank that calls exit() leaves the events that its process had") {
   const Traced config(world_of("sim", 3));
   CHECK(end_of_world("sim", "exit(7)", config.trace).status == 7);
   CHECK(!config.events("name", "barrier").empty());
+}
+
+TEST_CASE("a process waits for NCCL's aborts before CUDA shuts down") {
+  const ProcessEnd end = end_of_world("sim", "abort");
+  CHECK(end.status == 7);
+  CHECK_SAYS(end.errors, "the abort has ended");
 }
 
 TEST_CASE("a child that a rank forks exits with its own status, unreported") {

@@ -9,6 +9,7 @@
 #include <future>
 
 #include "launch/spin.hpp"
+#include "library/await_at_exit.hpp"
 #include "rankwise/detail/diagnosis/call_errors.hpp"
 
 namespace rankwise::nccl {
@@ -126,7 +127,7 @@ void Watchdog::shut_down() {
       cause && (context_.tracker.has_unfinished() || context_.launcher.has_graphs());
   std::optional<detail::DriverLock> driver_lock;
   if (!cause) driver_lock.emplace();
-  const std::vector<std::future<void>> aborts = context_.communicators.shut_down(in_use);
+  std::vector<std::future<void>> aborts = context_.communicators.shut_down(in_use);
   const std::future<void> drained = std::async(std::launch::async, [this] {
     context_.launch_thread.join();
     context_.launcher.drain();
@@ -141,9 +142,11 @@ void Watchdog::shut_down() {
   drained.wait();
 
   // NCCL frees a communicator only once its graphs are destroyed, and may wait for a frozen peer.
-  if (!all_answer || context_.launcher.has_graphs()) return;
-  const Clock::time_point deadline = Clock::now() + context_.intervals.silence;
-  for (const std::future<void>& abort : aborts) abort.wait_until(deadline);
+  if (all_answer && !context_.launcher.has_graphs()) {
+    const Clock::time_point deadline = Clock::now() + context_.intervals.silence;
+    for (const std::future<void>& abort : aborts) abort.wait_until(deadline);
+  }
+  await_at_exit(std::move(aborts));
 }
 
 }  // namespace rankwise::nccl
