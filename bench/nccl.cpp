@@ -60,6 +60,7 @@ class Bench {
           [&] { bare_.launch(stream_, sum); }, [&] { world_.iallreduce(data).wait(stream_); });
     }
     const std::vector<Tensor> data = buffers(kBuffers, 2);
+    if (!no_gpu_) events_alone(data[0]);
     compare_host(
         "8 allreduces and then their waits", kBuffers, [&] { bare_sums(data); },
         [&] {
@@ -95,8 +96,7 @@ class Bench {
     const auto added = [&](int i) { return 100 * (times[i].total / times[0].total - 1); };
     print(
         "allreduces of {} bytes in a stream: bare NCCL {:.1f} us a call; Rankwise {:+.2f}% with 8 "
-        "in "
-        "flight, {:+.2f}% with 1; the goal is under 1%",
+        "in flight, {:+.2f}% with 1; the goal is under 1%",
         data[0].bytes(), times[0].total / (rounds * kBuffers), added(1), added(2));
   }
 
@@ -226,10 +226,29 @@ class Bench {
     return medians;
   }
 
+  /// Times the four CUDA calls that any library needs to run a call beside the caller's stream.
+  void events_alone(const Tensor& data) const {
+    const Command sum = command(Command::Kind::AllReduce, data, data);
+    const Stream side = Stream::create(gpu_);
+    const Event ready = Event::create(gpu_);
+    const Event done = Event::create(gpu_);
+    const Work beside = [&] {
+      ready.record(stream_);
+      side.wait(ready);
+      bare_.launch(side, sum);
+      done.record(side);
+      stream_.wait(done);
+    };
+    const std::vector<Times> times = alternate(
+        {repeated(short_run_, [&] { bare_.launch(stream_, sum); }), repeated(short_run_, beside)});
+    print("host's time for bare NCCL on a second stream, with two events: {:+.0f} ns a call",
+          1000 * (times[1].host - times[0].host) / short_run_);
+  }
+
   // On a GPU the runs are short, so that no launch waits for room in a queue.
   void compare_host(std::string_view title, int calls_each, const Work& bare,
                     const Work& ours) const {
-    compare_runs(title, brief_ ? kBuffers : 24, calls_each, bare, ours);
+    compare_runs(title, short_run_, calls_each, bare, ours);
     if (no_gpu_ && !brief_) compare_runs(title, 4000, calls_each, bare, ours);
   }
 
@@ -240,8 +259,7 @@ class Bench {
     const auto nanoseconds = [&](double microseconds) { return 1000 * microseconds / calls; };
     print(
         "host's time for {}, in runs of {}: bare NCCL {:.0f} ns a call, Rankwise {:+.0f} ns; the "
-        "goal is under "
-        "+3000",
+        "goal is under +3000",
         title, calls, nanoseconds(times[0].host), nanoseconds(times[1].host - times[0].host));
     if (!no_gpu_) return;
     no_op::calls = {};
@@ -249,8 +267,7 @@ class Bench {
     const auto each = [&](long count) { return static_cast<double>(count) / calls; };
     print(
         "  processor time: {:.0f} ns for the caller, {:.0f} for all threads; the caller makes "
-        "{:.1f} "
-        "NCCL launches, {:.1f} CUDA calls that queue work, and {:.1f} others",
+        "{:.1f} NCCL launches, {:.1f} CUDA calls that queue work, and {:.1f} others",
         nanoseconds(times[1].caller - times[0].caller), nanoseconds(times[1].processor),
         each(no_op::calls.nccl), each(no_op::calls.cuda_queued), each(no_op::calls.cuda_other));
   }
@@ -266,6 +283,7 @@ class Bench {
   ProcessGroup world_;
   bool brief_;
   bool no_gpu_;
+  int short_run_ = brief_ ? kBuffers : 24;
   std::int64_t large_ = brief_ ? 256 : kMebibyte;
   Device gpu_ = world_.device();
   Stream stream_ = Stream::create(gpu_);

@@ -243,9 +243,8 @@ class RealLibrary final : public Library {
     return ncclInvalidArgument;
   }
 
-  mutable std::mutex
-      // Serialises polls, because polling a non-blocking communicator frees its last job.
-      poll_mutex_;
+  // Serialises polls, because polling a non-blocking communicator frees its last job.
+  mutable std::mutex poll_mutex_;
   std::mutex devices_mutex_;
   std::map<ncclComm*, int> devices_;  // ncclCommCuDevice fails once a communicator has an error.
   void* handle_ = open_library();
