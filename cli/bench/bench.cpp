@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <memory>
 #include <rankwise/rankwise.hpp>
 
 #include "calibrate/network/measurements.hpp"
@@ -198,8 +199,7 @@ void run_bench(const Bench& bench) {
   }
 
   // NCCL logs to standard output, which must hold nothing but the document.
-  std::optional<StdoutToStderr> redirection;
-  if (bench.json) redirection.emplace();
+  auto redirection = bench.json ? std::make_unique<StdoutToStderr>() : nullptr;
   JsonOutput results;  // It stays null in a process that does not have the first rank.
   const int first_played = detail::PlayedRanks(resolved).list().front();
   run(config, [&](ProcessGroup& world) {
