@@ -14,17 +14,17 @@ if [[ $extent == rehearsal ]]; then
   ln -s "$data" data
   ln -s "$bin/rankwise" bin
   for program in conformance_tests training_tests rank_program gpu_program train_fashion bench_nccl \
-    bench_gpu_kernels; do
+    bench_gpu_kernels elastic_program; do
     ln -s "$bin/${program}_on_double" "bin/$program"
   done
   export GPU_CHECK_BUNDLE=$PWD GPU_CHECK_BRIEF=1 DOUBLE_GPUS=1
   GPU_CHECK_RANKS=2 exits 0 "$source_tree/scripts/gpu-check"
-  says 'passed  ' 20
+  says 'passed  ' 21
   says 'ranks share their symmetric memory'
   # The frozen step waits for a timeout, so it runs only once.
   GPU_CHECK_RANKS=4 exits 0 "$source_tree/scripts/gpu-check" \
-    launches graphs overhead killed traces buckets training conformance symmetric
-  says 'passed  ' 15
+    launches graphs overhead killed elastic traces buckets training conformance symmetric
+  says 'passed  ' 16
   says 'ranks share their symmetric memory'
   GPU_CHECK_SECONDS=0 exits 3 "$source_tree/scripts/gpu-check" killed
   says 'not run killed' 2

@@ -8,6 +8,7 @@
 //                      and then sends itself SIGHUP, which it has named. With save=3, it sends
 //                      itself SIGTERM during the save.
 //   die-at-start=P     Process P kills itself before it starts a world.
+//   die-in-step=P      It does so in step 5.
 //   die-in-recovery=P  It does so when it learns of a loss.
 //   die-on-return=P    It does so at the start of its second generation.
 //   die-in-save=P      It does so while it saves.
@@ -157,6 +158,7 @@ class Trainer {
     train::Sgd optimizer({{"weights", weights_, gradient}}, {.learning_rate = 1});
 
     for (bool first = true; !is_done(world); first = false) {
+      if (step_ == 5) die_if("die-in-step");
       if (step_ == 5 && is_chosen("throw")) throw std::runtime_error("out of ideas");
       std::vector<float> local = local_gradient(world, step_);
       gradient.copy_from(Tensor::wrap(std::span(local)));
