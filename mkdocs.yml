@@ -51,6 +51,7 @@ nav:
           - Helpers: docs/helpers.md
           - Symmetric memory: docs/symmetric-memory.md
           - The virtual GPU's rules: docs/virtual-gpu-rules.md
+          - The NCCL backend's rules: docs/nccl.md
           - The checkpoint format: docs/checkpoint-format.md
           - Configuration and the command: docs/configuration.md
           - Backends: docs/backends.md
