@@ -33,6 +33,7 @@ class Analyser {
     }
     for (const auto& [rank, own] : timeline.ranks) {
       add_calls(rank, own);
+      if (timeline.has_virtual_gpus) add_idle_time(rank, own, timeline.time);
       add_kernels(own);
       add_spans(own);
     }
@@ -80,6 +81,14 @@ class Analyser {
     breakdown.hidden = std::max(moving.length() - breakdown.moving, 0.0);
     breakdown.compute = own.runs_ahead ? compute_of(own).length()
                                        : std::max(own.lifetime.length() - breakdown.exposed(), 0.0);
+  }
+
+  /// A GPU whose rank has ended is idle until the run ends. But if the rank's trace stops early,
+  /// nothing is known of the time after that.
+  void add_idle_time(int rank, const RankTimeline& own, Interval run) {
+    const Interval known = own.closed && !own.truncated ? run : own.lifetime;
+    TimeBreakdown& breakdown = analysis_.ranks[rank];
+    breakdown.idle = std::max(known.length() - breakdown.compute - breakdown.exposed(), 0.0);
   }
 
   void add_kernels(const RankTimeline& own) {

@@ -15,12 +15,14 @@
 namespace rankwise::cli {
 
 /// How time was spent. For a rank, `compute`, `waiting` and `moving` add up to its lifetime. A rank
-/// that runs ahead counts as blocked while a call is open and nothing computes.
+/// that runs ahead counts as blocked while a call is open and nothing computes. On a virtual GPU,
+/// `idle` is the rest of the run.
 struct TimeBreakdown {
   double compute = 0;  ///< The rank was not blocked.
   double waiting = 0;  ///< The rank was blocked, and none of its data was moving.
   double moving = 0;   ///< The rank was blocked, and some of its data was moving.
   double hidden = 0;   ///< The part of `compute` during which data was moving.
+  double idle = 0;     ///< Nothing computed on the rank's virtual GPU, and no call was open.
 
   double exposed() const { return waiting + moving; }
 };
@@ -33,7 +35,7 @@ struct SiteCost {
   std::map<std::string, double> algorithms;  ///< The time spent moving data, by algorithm.
   double calls = 0;
   double bytes = 0;
-  TimeBreakdown breakdown;  ///< Its `compute` is always zero.
+  TimeBreakdown breakdown;  ///< Its `compute` and `idle` are always zero.
 };
 
 /// The totals for the kernels of one name from one source line.
@@ -65,10 +67,11 @@ struct Analysis {
   std::map<std::string, SpanCost> spans;  ///< By name.
   std::optional<Straggler> straggler;
 
-  /// Returns the sum of all ranks' lifetimes.
+  /// Returns the sum of all ranks' times.
   double total_time() const {
     double sum = 0;
-    for (const auto& [rank, breakdown] : ranks) sum += breakdown.compute + breakdown.exposed();
+    for (const auto& [rank, breakdown] : ranks)
+      sum += breakdown.compute + breakdown.exposed() + breakdown.idle;
     return sum;
   }
 };

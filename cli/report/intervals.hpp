@@ -31,6 +31,7 @@ class IntervalSet {
       length_before_.push_back(length_before_.back() + part.length());
   }
 
+  const std::vector<Interval>& intervals() const { return intervals_; }
   double length() const { return length_before_.back(); }
   double within(Interval range) const {
     return std::max(until(range.end) - until(range.begin), 0.0);

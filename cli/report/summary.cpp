@@ -21,7 +21,7 @@ void add_incomplete_ranks(const Timeline& timeline, Summary& summary) {
   }
 }
 
-std::vector<Summary::Part> parts_of_time(const Analysis& analysis) {
+std::vector<Summary::Part> parts_of_time(const Analysis& analysis, bool has_virtual_gpus) {
   const double total_time = analysis.total_time();
   const auto part = [&](std::string_view key, std::string_view title, auto time_of) {
     Summary::Part result{.key = key, .title = title, .most = -1};
@@ -37,11 +37,13 @@ std::vector<Summary::Part> parts_of_time(const Analysis& analysis) {
     result.share = total_time > 0 ? sum / total_time : 0;
     return result;
   };
-  return {part("compute", "compute", &TimeBreakdown::compute),
-          part("exposed", "exposed communication", &TimeBreakdown::exposed),
-          part("waiting", "  waiting for others", &TimeBreakdown::waiting),
-          part("moving", "  moving data", &TimeBreakdown::moving),
-          part("hidden", "hidden communication", &TimeBreakdown::hidden)};
+  std::vector parts{part("compute", "compute", &TimeBreakdown::compute),
+                    part("exposed", "exposed communication", &TimeBreakdown::exposed),
+                    part("waiting", "  waiting for others", &TimeBreakdown::waiting),
+                    part("moving", "  moving data", &TimeBreakdown::moving),
+                    part("hidden", "hidden communication", &TimeBreakdown::hidden)};
+  if (has_virtual_gpus) parts.push_back(part("idle", "idle", &TimeBreakdown::idle));
+  return parts;
 }
 
 }  // namespace
@@ -53,7 +55,8 @@ Summary summarize(const Timeline& timeline) {
                   .backend = timeline.backend,
                   .time = timeline.time.length(),
                   .failure = timeline.failure,
-                  .parts = parts_of_time(analysis),
+                  .has_virtual_gpus = timeline.has_virtual_gpus,
+                  .parts = parts_of_time(analysis, timeline.has_virtual_gpus),
                   .ranks = analysis.ranks,
                   .straggler = analysis.straggler};
   add_incomplete_ranks(timeline, summary);

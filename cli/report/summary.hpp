@@ -60,6 +60,7 @@ struct Summary {
   std::vector<int> missing_ranks;
   std::vector<int> unfinished_ranks;  ///< Their traces break off.
   std::vector<int> truncated_ranks;   ///< Their traces stop at "trace_limit".
+  bool has_virtual_gpus = false;
   std::vector<Part> parts;
   std::map<int, TimeBreakdown> ranks;
   /// These three lists begin with what costs most.

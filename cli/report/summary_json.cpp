@@ -1,5 +1,6 @@
 // Formats a summary for `rankwise report --json`. Programs read the keys, so their names stay. Each
-// key is always there; one without a value is null, or an empty list.
+// key is always there; one without a value is null, or an empty list. Only the idle time is left
+// out of a run without virtual GPUs.
 
 #include <cstdint>
 
@@ -37,6 +38,7 @@ std::string summary_json(const Summary& summary) {
                              {"waiting_s", time.waiting},
                              {"moving_s", time.moving},
                              {"hidden_s", time.hidden}});
+    if (summary.has_virtual_gpus) json["ranks"].back()["idle_s"] = time.idle;
   }
   for (const Summary::Site& site : summary.sites) {
     json["sites"].push_back({{"site", site.site},

@@ -119,6 +119,7 @@ void add_event(const Json& event, Timeline& timeline) {
   rank.lifetime.begin = std::min(rank.lifetime.begin, time.begin);
   if (category != "rank" || !rank.truncated)
     rank.lifetime.end = std::max(rank.lifetime.end, time.end);
+  if (is_memory || category == "kernel") timeline.has_virtual_gpus = true;
   add_to_rank(event, category, time, rank);
 }
 

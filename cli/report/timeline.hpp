@@ -72,6 +72,7 @@ struct Timeline {
   std::map<int, RankTimeline> ranks;
   /// The error that ended the run, or empty if the trace records none.
   std::string failure;
+  bool has_virtual_gpus = false;
 };
 
 /// Reads a trace file. If it cannot, it throws a UsageError that names the file.

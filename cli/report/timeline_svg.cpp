@@ -24,6 +24,7 @@ constexpr std::size_t kMaxRanksShown = 32;
 
 constexpr std::string_view kComputeColor = "#b7e1b0";
 constexpr std::string_view kBlockedColor = "#f4a582";
+constexpr std::string_view kIdleColor = "#c9c9c9";
 constexpr std::string_view kWaitingColor = "#dfe6ee";
 constexpr std::string_view kMovingColor = "#2f6db5";
 
@@ -82,7 +83,7 @@ class Painter {
     }
   }
 
-  void draw_rank(const RankTimeline& rank, double top) {
+  void draw_rank(const RankTimeline& rank, double top, bool has_virtual_gpu) {
     std::vector<Interval> blocked;
     std::vector<Interval> open;
     std::vector<Interval> moving;
@@ -93,7 +94,13 @@ class Painter {
       moving.push_back(call.moving());
       names.push_back({call.moving(), call.tensor.empty() ? call.name : call.tensor});
     }
-    paint({rank.lifetime}, top, kComputeColor);
+    std::vector<Interval> busy{rank.lifetime};
+    if (has_virtual_gpu && rank.runs_ahead) {
+      paint({rank.lifetime}, top, kIdleColor);
+      busy = compute_of(rank).intervals();
+      busy.insert(busy.end(), blocked.begin(), blocked.end());
+    }
+    paint(busy, top, kComputeColor);
     paint(blocked, top, kBlockedColor);
     label(compute_labels(rank), top, "#222");
     paint(open, top + kStripHeight, kWaitingColor);
@@ -112,13 +119,15 @@ class Painter {
     }
   }
 
-  void draw_legend(bool runs_ahead) {
+  void draw_legend(bool runs_ahead, bool has_virtual_gpus) {
     double x = kLeft;
     for (const auto& [color, meaning] :
          {std::pair{kComputeColor, runs_ahead ? "rank computes" : "program computes"},
           {kBlockedColor, runs_ahead ? "call is exposed" : "program is blocked"},
           {kWaitingColor, "call waits"},
-          {kMovingColor, "call moves data"}}) {
+          {kMovingColor, "call moves data"},
+          {kIdleColor, "GPU is idle"}}) {
+      if (color == kIdleColor && !has_virtual_gpus) continue;
       svg.rectangle(x, 7, kStripHeight, kStripHeight - 2, color);
       svg.text(x + kStripHeight + 5, 17, meaning);
       x += 150;
@@ -144,8 +153,10 @@ std::string timeline_svg(const Timeline& timeline, std::optional<int> straggler)
 
   Painter painter(timeline.time);
   const double bottom = kTop + kRowHeight * static_cast<double>(shown.size());
-  painter.draw_legend(std::ranges::any_of(
-      timeline.ranks, [](const auto& entry) { return entry.second.runs_ahead; }));
+  painter.draw_legend(
+      std::ranges::any_of(timeline.ranks,
+                          [](const auto& entry) { return entry.second.runs_ahead; }),
+      timeline.has_virtual_gpus);
   painter.draw_axis(bottom - 4);
   if (shown.size() < timeline.ranks.size()) {
     painter.svg.text(kLeft + kPixels, 17,
@@ -156,7 +167,7 @@ std::string timeline_svg(const Timeline& timeline, std::optional<int> straggler)
     painter.svg.text(kLeft - 6, top + kStripHeight - 3, fmt::format("rank {}", rank), "end");
     if (rank == straggler)
       painter.svg.text(kLeft - 6, top + 2 * kStripHeight - 3, "straggler", "end", "#b2182b");
-    painter.draw_rank(timeline.ranks.at(rank), top);
+    painter.draw_rank(timeline.ranks.at(rank), top, timeline.has_virtual_gpus);
     top += kRowHeight;
   }
   return painter.svg.finish(kLeft + kPixels + 30, bottom);

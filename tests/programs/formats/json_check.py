@@ -156,6 +156,21 @@ def check_report() -> None:
     assert report["spans"] == [{"name": ODD_TEXT, "host_s": 0.0015, "gpu_s": 0}]
     assert report["straggler"] == {"rank": 1, "mean_wait_s": 0.003, "site": ODD_TEXT}
 
+    # A GPU waits 9 ms for its host, and then computes for 1 ms.
+    events = [
+        event("kernel", 0, 9, 10, site="a.py:1", bytes=8),
+        event("rank", 0, 0, 10, dropped_events=0),
+    ]
+    about = {"rankwise": 1, "backend": "sim", "world_size": 1}
+    Path("idle.json").write_text(json.dumps({"otherData": about, "traceEvents": events}))
+    report = document("report", "idle.json", "--svg", "idle.svg")
+    assert near(report["breakdown"]["compute"]["share"], 0.1)
+    assert near(report["breakdown"]["idle"]["share"], 0.9)
+    assert near(report["ranks"][0]["idle_s"], 0.009)
+    rows = [line.split()[:4] for line in output("report", "idle.json").splitlines()]
+    assert ["idle", "9.00", "ms", "90.0%"] in rows
+    assert 'width="90.0" height="14.0" fill="#b7e1b0"' in Path("idle.svg").read_text()
+
     assert output("report", "late.json", "--json", "--svg", "absent/run.svg", status=1) == ""
 
 

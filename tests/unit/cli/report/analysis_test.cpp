@@ -96,6 +96,18 @@ TEST_CASE(
   CHECK(cli::timeline_svg(timeline, {}).find(exposed) != std::string::npos);
 }
 
+TEST_CASE("on a virtual GPU, the time after a rank has ended is idle, and not compute") {
+  const Traced config(slow_gpus(2, "meta"));
+  run(config, [](ProcessGroup& world) {
+    Stream::current(world.device()).launch({.time = world.rank() == 0 ? 10ms : 40ms}, {}, at(1));
+  });
+  const cli::Summary summary = cli::summarize(cli::read_timeline(config.trace));
+  CHECK(summary.time == millis(40));
+  CHECK(summary.ranks.at(0).idle == millis(30));
+  CHECK(summary.parts.front().share == doctest::Approx(50.0 / 80));
+  CHECK(summary.parts.back().share == doctest::Approx(30.0 / 80));
+}
+
 TEST_CASE("exposed time goes to the call that held up the compute, not to one that was only open") {
   for (const char* device : {"meta", "cpu"}) {
     const Traced config(slow_gpus(2, device));
