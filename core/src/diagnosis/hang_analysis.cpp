@@ -160,6 +160,13 @@ std::string cycle_text(const Cycle& cycle, std::size_t deadlocked_ranks) {
   return fmt::format("\ncycle: rank {} -> {}", fmt::join(steps, " -> "), steps.front());
 }
 
+/// Returns whether a Python program made the call, so that a hint must not name the C++ interface.
+/// Python gives code without a file a name such as "<stdin>".
+bool is_from_python(const OpenCall& open) {
+  const std::string_view file = open.call.file;
+  return file.ends_with(".py") || file.starts_with('<');
+}
+
 std::string_view cycle_hint(const Cycle& cycle) {
   const auto count = [&](CallKind kind) {
     return static_cast<std::size_t>(
@@ -184,13 +191,18 @@ std::string_view cycle_hint(const Cycle& cycle) {
     if (sends == 0)
       return "each rank waits to receive before it sends; use irecv, or send first on one side";
   }
+  // PyTorch makes send and recv of isend and irecv, so they never arrive as blocking calls.
+  if (is_from_python(*cycle.front())) {
+    return "check each transfer's peer; send and recv block, so swap them on one side, or start "
+           "all transfers with batch_isend_irecv before the first wait";
+  }
   return "check each transfer's peer, and start all of them before the first wait";
 }
 
-/// Names the less obvious ways to wait, if the cycle has a call with a handle.
+/// Names the less obvious ways to wait, if the cycle has a call with a handle in C++.
 std::string_view handle_hint(const Cycle& cycle) {
   const auto waits_for_handle = [](const OpenCall* open) {
-    return open->awaited && !open->blocking;
+    return open->awaited && !open->blocking && !is_from_python(*open);
   };
   return std::ranges::any_of(cycle, waits_for_handle)
              ? "; a handle that is dropped waits too, and so do record(event) and wait(stream)"
@@ -203,10 +215,11 @@ std::string polling_note(const Reports& reports, const std::vector<int>& blamed)
     if (reports.at(rank).polls) ranks.push_back(rank);
   }
   if (ranks.empty()) return "";
+  const bool python = std::ranges::any_of(reports.at(ranks.front()).calls, is_from_python);
   return fmt::format(
-      "\nnote: {} called test() {} times in a row; if work lies between them, declare it with "
+      "\nnote: {} called {} {} times in a row; if work lies between them, declare it with "
       "elapse",
-      name_ranks(ranks), kMaxIdlePolls);
+      name_ranks(ranks), python ? "is_completed()" : "test()", kMaxIdlePolls);
 }
 
 }  // namespace

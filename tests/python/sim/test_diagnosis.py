@@ -16,6 +16,14 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
 
+def test_the_hint_for_blocking_receives_is_in_pytorchs_terms():
+    def program(rank):
+        dist.recv(torch.ones(2), 1 - rank)
+
+    hint = str(failure(rankwise.DeadlockError, 2, program)).partition("\nhint: ")[2]
+    assert "send and recv block" in hint and "record(event)" not in hint
+
+
 def test_a_deadlock_gives_each_ranks_own_line():
     def program(rank):
         if rank == 0:

@@ -84,6 +84,18 @@ TEST_CASE("a call that is not waited for is shown, but makes no cycle") {
   }
 }
 
+TEST_CASE("the hints for a Python program name nothing that only C++ has") {
+  for (const char* file : {"src/job.py", "<stdin>"}) {
+    const Caught error = deadlock(2, [&](ProcessGroup& world) {
+      for (CommHandle handle = world.irecv(Tensor(), 1 - world.rank(), {file, 1});
+           !handle.test();) {
+      }
+    });
+    CHECK_SAYS(error, "called is_completed()");
+    CHECK(error.text.ends_with("with batch_isend_irecv before the first wait"));
+  }
+}
+
 TEST_CASE("a rank that skips a collective in a grid stands out") {
   const Caught error = deadlock(64, [](ProcessGroup& world) {
     const ProcessGroup row = world.split(world.rank() / 8).value();
