@@ -41,7 +41,7 @@ struct Model {
   void report() {
     double loss = 0;
     for (std::int64_t i = 0; i < kSamples; ++i) loss += backward({&i, 1});
-    std::printf("loss=%.4f exactly %a\n", loss / kSamples, loss);
+    std::printf("loss=%.4f exactly %a\n", loss / kSamples, loss / kSamples);
   }
 
   std::vector<float> weights = std::vector<float>(2 * kBytes * kBytes);

@@ -18,6 +18,7 @@ Progress::Progress(std::int64_t steps, std::int64_t steps_per_epoch, std::int64_
     : steps_(steps),
       steps_per_epoch_(steps_per_epoch),
       done_(done),
+      first_step_(done + 1),
       terminal_(isatty(STDOUT_FILENO) == 1) {}
 
 void Progress::finish_step(double loss, std::int64_t samples) {
@@ -25,8 +26,10 @@ void Progress::finish_step(double loss, std::int64_t samples) {
   ++done_;
   epoch_loss_ += loss;
   epoch_samples_ += samples;
-  const std::string line = fmt::format("epoch={} step={}/{} loss={:.4f}", epoch, done_, steps_,
-                                       epoch_loss_ / static_cast<double>(epoch_samples_));
+  std::string line = fmt::format("epoch={} step={}/{} loss={:.4f}", epoch, done_, steps_,
+                                 epoch_loss_ / static_cast<double>(epoch_samples_));
+  if (first_step_ > (epoch - 1) * steps_per_epoch_ + 1)
+    line += fmt::format(" (steps {}-{} only)", first_step_, done_);
   if (done_ % steps_per_epoch_ == 0 || done_ == steps_) {
     fmt::print("{}{}\n", terminal_ ? "\r\033[K" : "", line);
     epoch_loss_ = 0;

@@ -8,7 +8,8 @@
 #include <string_view>
 
 /// Shows the progress of training. On a terminal, it redraws a bar in place. In a log, it prints
-/// one plain line for each epoch.
+/// one plain line for each epoch. The loss is the epoch's mean. If this object began in the
+/// middle of the epoch, as after a resume, the line names the steps that the mean covers.
 class Progress {
  public:
   Progress(std::int64_t steps, std::int64_t steps_per_epoch, std::int64_t done = 0);
@@ -20,6 +21,7 @@ class Progress {
   std::int64_t steps_;
   std::int64_t steps_per_epoch_;
   std::int64_t done_;
+  std::int64_t first_step_;  // The first that this object sees. Steps count from 1.
   bool terminal_;
   double epoch_loss_ = 0;
   std::int64_t epoch_samples_ = 0;

@@ -36,6 +36,17 @@ echo '{"backend": "sim", "world_size": 4, "seed": 1}' >other.json
 exits 0 "${train[@]}" --steps 5 --config other.json
 says "${expected#* }" 0
 
+# After a resume or the loss of a rank, the loss names the steps that it covers.
+exits 0 "${train[@]}" --steps 3 --checkpoint partial
+says 'only)' 0
+exits 0 "${train[@]}" --steps 5 --checkpoint partial
+says ' (steps 4-5 only)'
+echo '{"world_size": 2, "elastic": {"min_size": 1},
+  "sim": {"faults": [{"kind": "crash", "rank": 0, "at_call": 30}]}}' >crash.json
+exits 0 "${train[@]}" --steps 9 --config crash.json
+kept=$(sed -n 's/^generation=1 .*step=//p' <<<"$output")
+says " (steps $((kept + 1))-9 only)"
+
 # Virtual GPUs give the same weights. Without values, they predict the same time and memory.
 for strategy in replicated sharded; do
   echo '{"world_size": 2, "device": "virtual"}' >gpu.json
