@@ -17,6 +17,7 @@
 #include <filesystem>
 
 #include "rankwise/config.hpp"
+#include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/config/launcher.hpp"
 #include "rankwise/detail/config/launcher_files.hpp"
 #include "rankwise/errors.hpp"
@@ -87,13 +88,14 @@ JobResult run_ranks(const Job& job, int size, Variables common) {
 }  // namespace
 
 int run_job(const Job& job) {
-  const Config config = load_config(job.config_file, job.ranks);
+  Config config = load_config(job.config_file, job.ranks);
+  if (config.backend.empty() && detail::has_virtual_gpus(config)) config.backend = "sim";
   const int size = config.world_size.value_or(1);
   if (config.rank) {
     throw ConfigError(fmt::format("{} sets \"rank\", but `rankwise run` numbers the ranks itself",
                                   job.config_file));
   }
-  detail::require_device_on(config.backend.empty() ? "tcp" : config.backend, config);
+  detail::require_device_on(config.backend, config);
   // Without `rankwise run`, such a config would run on the simulator.
   if (!job.config_file.empty() && config.backend.empty()) {
     print_note(job.config_file + " names no \"backend\", so the ranks run on tcp");

@@ -38,8 +38,13 @@ says 'rankwise:' 0
 echo '{"sim": {"cluster": "h100"}}' >silent.json
 exits 0 "$rankwise" run --config silent.json -- true
 says 'silent.json names no "backend", so the ranks run on tcp'
-echo '{"device": "meta"}' >meta.json
-exits 1 "$rankwise" run -n 2 --config meta.json -- true
+for device in virtual meta; do
+  echo "{\"device\": \"$device\"}" >$device.json
+  exits 0 "$rankwise" run -n 2 --config $device.json -- "$program" streams
+  says 'rankwise:' 0
+done
+echo '{"backend": "tcp", "device": "meta"}' >wrong.json
+exits 1 "$rankwise" run -n 2 --config wrong.json -- true
 says 'the device "meta" needs the backend "sim", but the backend is "tcp"'
 exits 0 "$rankwise" bench -n 2 --config meta.json --sizes 1024GiB
 says 1099511627776
