@@ -14,6 +14,7 @@
 #include <mutex>
 
 #include "elastic_loop.hpp"
+#include "rank_main.hpp"
 #include "rankwise/detail/config/config_support.hpp"
 #include "rankwise/detail/config/played_ranks.hpp"
 #include "rankwise/detail/diagnosis/call_errors.hpp"
@@ -266,6 +267,7 @@ void simulate_with_survivors(Config config, const RankMain& rank_main) {
   const std::shared_ptr<const Crashes> crashes = watch_crashes(config);
   std::vector<std::exception_ptr> thrown(config.world_size.value());
   try {
+    const detail::QuietRethrowScope quiet;
     simulate(config, [&](ProcessGroup& world) {
       std::exception_ptr& own = thrown[world.rank()];
       try {
@@ -295,6 +297,7 @@ void run_elastic_with_survivors(Config config, const ElasticMain& rank_main) {
   std::map<std::pair<int, int>, RankException> thrown;  // By the generation and the member's id.
   std::exception_ptr cause;
   try {
+    const detail::QuietRethrowScope quiet;
     detail::run_simulated_job(config, [&](ProcessGroup& world, const Generation& generation) {
       try {
         rank_main(world, generation);

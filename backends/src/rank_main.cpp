@@ -9,6 +9,11 @@
 #include "rankwise/preemption.hpp"
 
 namespace rankwise::detail {
+namespace {
+
+thread_local int quiet_rethrow_scopes = 0;
+
+}  // namespace
 
 void set_thread_device(const Rank& rank) {
   if (const std::optional<Device> gpu = rank.placement().gpu) cuda().set_device(gpu->index);
@@ -58,9 +63,13 @@ void rethrow_from_thread(const std::exception_ptr& thrown, int rank) {
   } catch (const Error&) {
     throw;
   } catch (...) {
-    std::fprintf(stderr, "rankwise: rank %d threw the exception that ends this world\n", rank);
+    if (quiet_rethrow_scopes == 0)
+      std::fprintf(stderr, "rankwise: rank %d threw the exception that ends this world\n", rank);
     throw;
   }
 }
+
+QuietRethrowScope::QuietRethrowScope() { ++quiet_rethrow_scopes; }
+QuietRethrowScope::~QuietRethrowScope() { --quiet_rethrow_scopes; }
 
 }  // namespace rankwise::detail

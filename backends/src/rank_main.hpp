@@ -35,4 +35,14 @@ RankResult run_rank_main(Rank& rank, const RankMain& rank_main,
 /// threw it, so that is printed first.
 [[noreturn]] void rethrow_from_thread(const std::exception_ptr& thrown, int rank);
 
+/// While it lives, rethrow_from_thread() prints nothing on this thread. It is for a caller that
+/// names the rank in a report of its own.
+class QuietRethrowScope {
+ public:
+  QuietRethrowScope();
+  QuietRethrowScope(const QuietRethrowScope&) = delete;
+  QuietRethrowScope& operator=(const QuietRethrowScope&) = delete;
+  ~QuietRethrowScope();
+};
+
 }  // namespace rankwise::detail

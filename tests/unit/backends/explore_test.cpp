@@ -1,10 +1,12 @@
 // These tests check which world sizes, seeds and crash points explore() tries, and that the failure
 // it reports can be replayed. They run on the simulator.
 
+#include <cstdio>
 #include <filesystem>
 #include <set>
 
 #include "scratch.hpp"
+#include "stderr_capture.hpp"
 #include "testing.hpp"
 
 namespace rankwise::test {
@@ -45,6 +47,23 @@ TEST_CASE("a correct test passes in each size, seed and crash point") {
     }
   });
   CHECK(points == decltype(points){{0, 1}, {0, 2}, {1, 1}, {1, 2}, {2, 1}});
+}
+
+TEST_CASE("the rank that threw is named once, in the report or else on standard error") {
+  const auto rank_main = [](ProcessGroup& world) {
+    if (world.rank() == 1) throw std::runtime_error("wrong");
+  };
+  const auto member_main = [&](ProcessGroup& world, const Generation&) { rank_main(world); };
+  const auto test = [&](const Config& config) { simulate(config, rank_main); };
+  const auto printed_by = [](const auto& explored) {
+    const StderrCapture capture;
+    counterexample({.world_sizes = {2}}, explored);
+    std::fputs("\nend", stderr);
+    return capture.read_until("\nend");
+  };
+  CHECK(printed_by(rank_main) == "\nend");
+  CHECK(printed_by(member_main) == "\nend");
+  CHECK(printed_by(test).starts_with("rankwise: rank 1 threw"));
 }
 
 TEST_CASE("every explored world writes its trace through a symbolic link") {
