@@ -1,5 +1,6 @@
 rankwise_library(core
-  src/util/choices.cpp src/util/json_text.cpp src/util/lock_file.cpp src/util/text_file.cpp
+  src/util/choices.cpp src/util/descriptor_limit.cpp src/util/json_text.cpp src/util/lock_file.cpp
+    src/util/text_file.cpp
     src/util/units.cpp
   src/config/cluster.cpp src/config/cluster_json.cpp src/config/config.cpp
     src/config/config_json.cpp src/config/config_print.cpp src/config/ignored_checks.cpp

@@ -12,7 +12,7 @@ rankwise_library(tcp
     src/handshake/secret_file.cpp
   src/membership/member_connection.cpp src/membership/member_network.cpp
     src/membership/membership_file.cpp src/membership/tcp_member.cpp src/membership/wire.cpp
-  src/socket/close_on_fork.cpp src/socket/descriptor_limit.cpp src/socket/failure.cpp
+  src/socket/close_on_fork.cpp src/socket/failure.cpp
     src/socket/message.cpp src/socket/message_socket.cpp src/socket/rank_runs.cpp
     src/socket/shared_segment.cpp src/socket/sockets.cpp src/socket/unix_sockets.cpp)
 target_link_libraries(rankwise_tcp

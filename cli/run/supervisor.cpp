@@ -16,6 +16,7 @@
 
 #include "rankwise/detail/config/launcher.hpp"
 #include "rankwise/detail/config/launcher_files.hpp"
+#include "rankwise/detail/util/descriptor_limit.hpp"
 #include "rankwise/preemption.hpp"
 #include "run/elastic_job.hpp"
 #include "run/output_relay.hpp"
@@ -42,15 +43,12 @@ const sigset_t& original_mask() {
   return kMask;
 }
 
-/// Raises the soft limit of descriptors to the hard one, since each rank's output takes two.
-/// Returns the limit that this program was started with. The ranks get that one, because a program
-/// that calls select() relies on it.
-const rlimit& raise_descriptor_limit() {
+/// Returns the limit of descriptors that this program was started with. The ranks get that one,
+/// because a program that calls select() relies on it.
+const rlimit& original_descriptor_limit() {
   static const rlimit kOriginal = [] {
     rlimit original{};
     getrlimit(RLIMIT_NOFILE, &original);
-    const rlimit raised{original.rlim_max, original.rlim_max};
-    setrlimit(RLIMIT_NOFILE, &raised);
     return original;
   }();
   return kOriginal;
@@ -95,6 +93,8 @@ std::string describe_end(int wait_status) {
 class Supervisor {
  public:
   explicit Supervisor(const Processes& processes) : processes_(processes) {
+    // Each rank's output takes two descriptors.
+    detail::raise_descriptor_limit(std::int64_t{2} * processes.ranks);
     adopt_orphans();
     if (processes.elastic) elastic_.emplace(processes.ranks, processes.max_replacements);
   }
@@ -294,7 +294,7 @@ class Supervisor {
   }
 
   const Processes& processes_;
-  rlimit original_limit_ = raise_descriptor_limit();
+  rlimit original_limit_ = original_descriptor_limit();
   Spawner spawner_;
   Descriptor signals_ = watch_signals();
   SharedFile blame_file_{"rankwise-blame"};

@@ -9,7 +9,7 @@
 
 #include "bootstrap/rank_connections.hpp"
 #include "handshake/secret_file.hpp"
-#include "socket/descriptor_limit.hpp"
+#include "rankwise/detail/util/descriptor_limit.hpp"
 #include "tcp_rank.hpp"
 
 namespace rankwise::tcp {
@@ -53,7 +53,7 @@ std::vector<RankConnections> connect_ranks(const Config& config) {
 std::vector<HostTransport> connect_host_transports(const Config& config) {
   // The limit is raised for the worst case, in which every rank talks to every other.
   const rlim_t limit =
-      raise_descriptor_limit(descriptors_for(config, config.world_size.value_or(1) - 1));
+      detail::raise_descriptor_limit(descriptors_for(config, config.world_size.value_or(1) - 1));
   if (std::cmp_greater(descriptors_needed(config), limit)) {
     throw BackendError(descriptor_shortage(config, limit));
   }

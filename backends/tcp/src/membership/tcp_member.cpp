@@ -19,7 +19,7 @@
 #include "rankwise/detail/membership/generation.hpp"
 #include "rankwise/detail/membership/membership.hpp"
 #include "rankwise/detail/membership_file.hpp"
-#include "socket/descriptor_limit.hpp"
+#include "rankwise/detail/util/descriptor_limit.hpp"
 #include "socket/failure.hpp"
 
 namespace rankwise::tcp {
@@ -216,7 +216,7 @@ std::unique_ptr<detail::MembershipClient> make_member(const Config& job, bool fo
   if (rendezvous.is_store) rendezvous.ports = detail::ports_for_job(rendezvous.job);
   if (rendezvous.secret.empty()) rendezvous.secret = read_secret_file();
   // A leader has a connection to each member and from each, beside those of its world.
-  raise_descriptor_limit(std::int64_t{4} * job.world_size.value());
+  detail::raise_descriptor_limit(std::int64_t{4} * job.world_size.value());
   try {
     return std::make_unique<TcpMember>(job, rendezvous, founder, std::move(connect_rank));
   } catch (const boost::system::system_error& error) {

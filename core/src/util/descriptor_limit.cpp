@@ -1,11 +1,11 @@
 // This file implements descriptor_limit.hpp.
 
-#include "socket/descriptor_limit.hpp"
+#include "rankwise/detail/util/descriptor_limit.hpp"
 
 #include <filesystem>
 #include <utility>
 
-namespace rankwise::tcp {
+namespace rankwise::detail {
 
 rlim_t raise_descriptor_limit(std::int64_t needed) {
   rlimit limit{};
@@ -18,4 +18,4 @@ rlim_t raise_descriptor_limit(std::int64_t needed) {
   return setrlimit(RLIMIT_NOFILE, &raised) == 0 ? raised.rlim_cur : limit.rlim_cur;
 }
 
-}  // namespace rankwise::tcp
+}  // namespace rankwise::detail
