@@ -71,11 +71,11 @@ TEST_CASE("child process in which rank 2 exits" * doctest::skip()) {
       {"quick_exit(0)", [] { std::quick_exit(0); }},
       {"thread", [] { std::thread([] { std::exit(0); }).join(); }},
       {"buffered", exit_with_buffered_output},
-      {"abort", exit_amid_an_abort},
       {"fork", fork_a_child_that_exits}};
   const char* const way = std::getenv("WAY_TO_EXIT");
   const char* const trace = std::getenv("TRACE_AT_EXIT");
   if (way == nullptr || trace == nullptr) return;
+  if (way == std::string("abort")) exit_amid_an_abort();  // Its world has ended already.
   Config config = world_of(3);
   config.trace = trace;
   run(config, [leave = ways.at(way)](ProcessGroup& world) {
