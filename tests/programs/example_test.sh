@@ -41,7 +41,7 @@ exits 0 "${train[@]}" --steps 3 --checkpoint partial
 says 'only)' 0
 exits 0 "${train[@]}" --steps 5 --checkpoint partial
 says ' (steps 4-5 only)'
-echo '{"world_size": 2, "elastic": {"min_size": 1},
+echo '{"world_size": 3, "elastic": {"min_size": 2},
   "sim": {"faults": [{"kind": "crash", "rank": 0, "at_call": 30}]}}' >crash.json
 exits 0 "${train[@]}" --steps 9 --config crash.json
 kept=$(sed -n 's/^generation=1 .*step=//p' <<<"$output")
