@@ -130,7 +130,7 @@ def test_no_process_outlives_the_simulator(tmp_path, number):
 if os.fork() == 0:
     signal.pause()
 os.write(1, b"ready\\n")  # A signal within print() would make the handler re-enter its buffer.
-while True: pass
+while True: sys.version_info < (3, 13) or repr(0)  # From 3.13 on, a bare loop handles no signal.
 """
     )
     line = [sys.executable, "-m", "rankwise", "simulate", "-n", "2", tmp_path / "job.py"]

@@ -1,6 +1,7 @@
 """Each simulated rank is a process, as it is under torchrun."""
 
 import atexit
+import ctypes
 import io
 import logging
 import os
@@ -232,7 +233,9 @@ def test_a_data_loaders_workers_belong_to_their_rank():
 
     def program():
         seen = []
-        for item in DataLoader(range(2), num_workers=1, collate_fn=collate):
+        for item in DataLoader(
+            range(2), num_workers=1, collate_fn=collate, multiprocessing_context="fork"
+        ):
             dist.barrier()
             seen.append(tuple(item))
         return seen
@@ -318,6 +321,17 @@ def test_a_signal_handler_runs_and_may_make_calls():
         return total.item()
 
     assert simulate(2, program) == [3, 3]
+
+
+def test_a_signal_from_outside_is_handled_by_the_next_call():
+    def program():
+        handled = []
+        signal.signal(signal.SIGUSR1, lambda *_: handled.append(True))
+        ctypes.CDLL(None)["raise"](signal.SIGUSR1)  # Unlike raise_signal(), it runs no handler.
+        dist.barrier()
+        return len(handled)
+
+    assert simulate(2, program) == [1, 1]
 
 
 def test_ranks_compute_in_parallel_after_the_parent_has():

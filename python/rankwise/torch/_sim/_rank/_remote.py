@@ -91,6 +91,8 @@ class RemoteRank:
     def request(self, method: str, *arguments: object) -> Any:
         if self._unusable:
             raise UsageError(self._unusable, [self._rank])
+        # From Python 3.13 on, the fork of a thread other than the main one is not told of signals.
+        ctypes.pythonapi.PyErr_CheckSignals()
         with self._lock:
             self.requests += 1
             return self._exchange(_drain(self._commands), _drain(self._dropped), method, arguments)
