@@ -275,6 +275,8 @@ rankwise_executable(googletest_test programs/googletest_test.cpp)
 target_link_libraries(googletest_test PRIVATE GTest::gtest_main)
 rankwise_unoptimised(googletest_test)
 rankwise_test(googletest googletest_test)
+# The next test compiles this program against the installation. The target is for clang-tidy.
+rankwise_executable(tsan_program EXCLUDE_FROM_ALL programs/tsan_program.cpp)
 rankwise_test(install HEAVY ${programs}/install_test.sh
   ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${CMAKE_CXX_COMPILER})
 rankwise_test(install.nvcc HEAVY ${programs}/gpu/nvcc_test.sh

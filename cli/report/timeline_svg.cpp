@@ -96,7 +96,7 @@ class Painter {
     }
     std::vector<Interval> busy{rank.lifetime};
     if (has_virtual_gpu && rank.runs_ahead) {
-      paint({rank.lifetime}, top, kIdleColor);
+      paint({rank.closed && !rank.truncated ? whole_ : rank.lifetime}, top, kIdleColor);
       busy = compute_of(rank).intervals();
       busy.insert(busy.end(), blocked.begin(), blocked.end());
     }

@@ -23,7 +23,8 @@ struct PendingAborts {
 void await_pending_aborts(int /*status*/, void* argument) {
   const std::unique_ptr<PendingAborts> pending(static_cast<PendingAborts*>(argument));
   if (pending->process != getpid()) return;
-  const auto deadline = std::chrono::steady_clock::now() + kAbortExitLimit;
+  // The handlers of all worlds share one deadline.
+  static const auto deadline = std::chrono::steady_clock::now() + kAbortExitLimit;
   for (const std::future<void>& abort : pending->aborts) abort.wait_until(deadline);
 }
 
