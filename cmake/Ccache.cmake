@@ -12,7 +12,7 @@ if(RANKWISE_CCACHE AND RANKWISE_CCACHE_PROGRAM)
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_DEPEND=1
     CCACHE_NAMESPACE=rankwise CCACHE_SLOPPINESS=pch_defines,time_macros ${RANKWISE_CCACHE_PROGRAM})
   add_compile_options(-fdebug-prefix-map=${PROJECT_SOURCE_DIR}=.)  # Run a debugger from the root.
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")  # Its precompiled headers hold absolute paths.
-    set(CMAKE_DISABLE_PRECOMPILE_HEADERS ON)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")  # A checkout changes the times of equal headers.
+    add_compile_options("SHELL:-Xclang -fno-pch-timestamp")
   endif()
 endif()

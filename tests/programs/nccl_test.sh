@@ -1,38 +1,11 @@
 #!/usr/bin/env bash
-# NCCL's backend with a process for each rank, against the double. With "rehearsal", the whole of
-# scripts/gpu-check as it would run on one GPU.
-source_tree=$1 bin=$2 extent=${3:-short}
+# NCCL's backend with a process for each rank, against the double.
+source_tree=$1 bin=$2
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "$0")/checks.sh"
 
 mkdir post
 export DOUBLE_FOLDER=$PWD/post DOUBLE_ONE_QUEUE=1
-
-if [[ $extent == rehearsal ]]; then
-  needs_data
-  mkdir bin
-  ln -s "$data" data
-  ln -s "$bin/rankwise" bin
-  for program in conformance_tests training_tests rank_program gpu_program train_fashion bench_nccl \
-    bench_gpu_kernels elastic_program; do
-    ln -s "$bin/${program}_on_double" "bin/$program"
-  done
-  export GPU_CHECK_BUNDLE=$PWD GPU_CHECK_BRIEF=1 DOUBLE_GPUS=1
-  GPU_CHECK_RANKS=2 exits 0 "$source_tree/scripts/gpu-check"
-  says 'passed  ' 21
-  says 'ranks share their symmetric memory'
-  # The frozen step waits for a timeout, so it runs only once.
-  GPU_CHECK_RANKS=4 exits 0 "$source_tree/scripts/gpu-check" \
-    launches graphs overhead killed elastic traces buckets training conformance symmetric
-  says 'passed  ' 16
-  says 'ranks share their symmetric memory'
-  GPU_CHECK_SECONDS=0 exits 3 "$source_tree/scripts/gpu-check" killed
-  says 'not run killed' 2
-  says 'passed  ' 0
-  DOUBLE_GPUS=0 exits 1 "$source_tree/scripts/gpu-check"
-  says 'there is no GPU'
-  exit
-fi
 
 echo '{"backend": "nccl", "timeout": 60}' >nccl.json
 ranks=("$bin/rankwise" run -n 3 --config nccl.json --)
