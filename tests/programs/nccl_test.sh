@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # NCCL's backend with a process for each rank, against the double.
-source_tree=$1 bin=$2
+bin=$1
 # shellcheck source=tests/programs/checks.sh
 source "$(dirname "$0")/checks.sh"
 
