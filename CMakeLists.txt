@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(rankwise VERSION 0.1.0 LANGUAGES CXX
+project(rankwise VERSION 0.2.0 LANGUAGES CXX
   DESCRIPTION "Simulation-first distributed training")
 
 option(RANKWISE_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})

@@ -151,8 +151,9 @@ Timeline parse_timeline(const std::string& file) {
     items = items_before_event;
     return false;
   });
-  require_valid(rest.contains("otherData") && rest["otherData"].contains("rankwise"),
-                "it lacks Rankwise's mark");
+  require_valid(
+      rest.contains("otherData") && rest["otherData"].contains("rankwise"),
+      "it lacks Rankwise's mark; open a profiler's trace, or that of a plan, in Perfetto");
   const Json& about = rest["otherData"];
   require_valid(about["rankwise"] == 1, "a newer Rankwise wrote it");
   timeline.backend = about.at("backend");
