@@ -96,6 +96,7 @@ def _parse(program: str, arguments: list[str]) -> argparse.Namespace:
 
 def _simulate(options: argparse.Namespace) -> None:
     from .torch._sim._simulation import Simulation
+    from .torch._util._site import set_default_site
 
     script = options.line[0]
     path = os.path.abspath(script)
@@ -116,8 +117,9 @@ def _simulate(options: argparse.Namespace) -> None:
             return
         module.__file__ = path
         with io.open_code(path) as file:
-            code = compile(file.read(), path, "exec", dont_inherit=True)
-        exec(code, vars(module))
+            source = file.read()
+        set_default_site((path, len(source.splitlines())))  # For the last wait for the GPU.
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
 
     config = options.config or os.environ.get("RANKWISE_CONFIG") or None
     simulation = Simulation(

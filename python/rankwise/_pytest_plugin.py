@@ -7,6 +7,7 @@ fixture, and uses only hooks that old versions of pytest have too. _pytest_ranks
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Generator
 from typing import Any, NoReturn
 
@@ -24,6 +25,7 @@ class PerRank(enum.Enum):
     """Stands for an argument of a test until each rank puts its own value in."""
 
     RANK = "rank"
+    SIZE = _SIZE
     DEVICE = "device"
 
 
@@ -52,36 +54,58 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
         f"ranks(*sizes, {', '.join(f'{keyword}=...' for keyword in _KEYWORDS)}): run the test on "
-        "that many simulated ranks, once for each size. It may take rank, world_size and device.",
+        "that many ranks of Rankwise's simulator, once for each size. It may take rank, world_size "
+        "and device.",
     )
+
+
+def pytest_report_header(config: pytest.Config) -> list[str]:
+    notice = 'rankwise: off, since the suite registers a mark `ranks` that does not say "Rankwise"'
+    return [notice] if _has_other_owner(config) else []
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """Makes one test for each size. The user's own `rank` or `device` goes before ours."""
-    test = metafunc.definition
-    if (mark := test.get_closest_marker("ranks")) is None:
+    """Makes one test for each size. A bad mark is left for the setup of its test to refuse."""
+    cases: list[Any] = list(metafunc._calls) or [None]  # One for each set of parameters.
+    sizes = [getattr(_mark_of(metafunc.definition, case), "args", ()) for case in cases]
+    if any(map(_fault_in_sizes, sizes)) or _SIZE in getattr(cases[0], "params", ()):
         return
-    _check(test, mark)
-    fixtures = metafunc._arg2fixturedefs  # The parameters are among them by now.
-    ours = [each for each in PerRank if each.value in metafunc.fixturenames]
-    ours = [each for each in ours if each.value not in fixtures]
-    for name, definitions in fixtures.items():
-        for each in ours:
-            if each.value in definitions[-1].argnames:
-                _refuse(test, f"the fixture {name} runs before the ranks, and has no {each.value}")
     if _SIZE not in metafunc.fixturenames:
         metafunc.fixturenames.append(_SIZE)
-    metafunc.parametrize(
-        [_SIZE, *(each.value for each in ours)],
-        [(size, *ours) for size in mark.args],
-        ids=[f"{size}rank{'s' * (size > 1)}" for size in mark.args],
-    )
+    made = []
+    for case, own in zip(cases, sizes, strict=True):
+        metafunc._calls = [case] if case else []
+        metafunc.parametrize(_SIZE, own, ids=[f"{size}rank{'s' * (size > 1)}" for size in own])
+        made += metafunc._calls
+    metafunc._calls = made
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Runs before the fixtures are set up. The user's own `rank` or `device` goes before ours."""
+    __tracebackhide__ = True
+    if not isinstance(item, pytest.Function) or (mark := _mark_of(item)) is None:
+        return
+    _check(item, mark)
+    fixtures = item._fixtureinfo.name2fixturedefs  # The parameters are among them.
+    for each in PerRank:
+        name = each.value
+        is_given = name in (_parameters(item) if each is PerRank.SIZE else fixtures)
+        if is_given or name not in item.fixturenames:
+            continue
+        item.funcargs[name] = each
+        for fixture in item.fixturenames:
+            if fixture in fixtures and name in fixtures[fixture][-1].argnames:
+                _refuse(
+                    item,
+                    f"the fixture {fixture} runs before the ranks, and has no {name}; let it "
+                    f"return a function that takes {name}, and call that in the test",
+                )
 
 
 @pytest.hookimpl(hookwrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
-    if not isinstance(item, pytest.Function) or (mark := item.get_closest_marker("ranks")) is None:
+    if not isinstance(item, pytest.Function) or (mark := _mark_of(item)) is None:
         yield
         return
     function = item.obj
@@ -89,7 +113,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
     def on_ranks(*args: object, **kwargs: object) -> None:
         __tracebackhide__ = True
         item.obj = function
-        _check(item, mark)
+        _check(item, mark)  # A fixture may have added it.
         try:
             from ._pytest_ranks import run_on_ranks
         except ModuleNotFoundError as error:
@@ -97,9 +121,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
                 raise
             _refuse(item, "it needs PyTorch: pip install torch")
         options = {"device": _default_device(item.config), **mark.kwargs}
-        # A unittest.TestCase has no parameters, and the mark of a pytest.param comes too late.
-        size: Any = item.callspec.params.get(_SIZE) if hasattr(item, "callspec") else None
-        for each in [size] if size in mark.args else mark.args:
+        size = _parameters(item).get(_SIZE)
+        for each in mark.args if size is None else [size]:
             run_on_ranks(item, args, kwargs, each, **options)
 
     vars(on_ranks).update(getattr(function, "__dict__", {}))  # It has unittest's decorations.
@@ -117,6 +140,26 @@ def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Generator[None, An
         report.longrepr = longrepr  # A tuple describes a skip.
 
 
+def as_tuple(raises: Any) -> tuple[Any, ...]:
+    return () if raises is None else raises if isinstance(raises, tuple) else (raises,)
+
+
+def _has_other_owner(config: pytest.Config) -> bool:
+    lines = [line for line in config.getini("markers") if re.match(r"ranks\s*([:(]|$)", line)]
+    return any("rankwise" not in line.lower() for line in lines)
+
+
+def _mark_of(test: pytest.Function, case: Any = None) -> pytest.Mark | None:
+    """The mark of a pytest.param is the nearest, although pytest lists the function's first."""
+    of_case = getattr(case or getattr(test, "callspec", None), "marks", [])
+    marks = [mark for mark in of_case if mark.name == "ranks"] or list(test.iter_markers("ranks"))
+    return marks[0] if marks and not _has_other_owner(test.config) else None
+
+
+def _parameters(test: pytest.Function) -> dict[str, Any]:
+    return test.callspec.params if hasattr(test, "callspec") else {}
+
+
 def _has_device(arguments: list[str]) -> bool:
     return any(str(argument).partition("=")[0] == "--device" for argument in arguments)
 
@@ -127,18 +170,27 @@ def _default_device(config: pytest.Config) -> str | None:
     return chosen or ("virtual" if config.getoption("--device", None) == "virtual" else None)
 
 
+def _fault_in_sizes(sizes: tuple[object, ...]) -> str | None:
+    for size in sizes:
+        if type(size) is not int or size < 1:
+            return f"it takes numbers of ranks from 1, as in ranks(2, 4), and not {size!r}"
+    return None if sizes else "it needs the numbers of ranks, as in @pytest.mark.ranks(2, 4)"
+
+
 def _check(test: pytest.Function, mark: pytest.Mark) -> None:
     __tracebackhide__ = True
-    if not mark.args:
-        _refuse(test, "it needs the numbers of ranks, as in @pytest.mark.ranks(2, 4)")
-    for size in mark.args:
-        if type(size) is not int or size < 1:
-            _refuse(test, f"it takes numbers of ranks from 1, as in ranks(2, 4), and not {size!r}")
+    if fault := _fault_in_sizes(mark.args):
+        _refuse(test, fault)
+    if (size := _parameters(test).get(_SIZE, mark.args[0])) not in mark.args:
+        _refuse(test, f"the parameter {_SIZE} is {size!r}, which is not among its numbers")
     for keyword in mark.kwargs:
         if keyword not in _KEYWORDS:
             _refuse(test, f"it has no argument {keyword}, but has {', '.join(_KEYWORDS)}")
     if (device := mark.kwargs.get("device", "cpu")) not in _DEVICES:
         _refuse(test, f'the device is "cpu", "virtual" or "meta", and not {device!r}')
+    for kind in as_tuple(mark.kwargs.get("raises")):
+        if not (isinstance(kind, type) and issubclass(kind, BaseException)):
+            _refuse(test, f"`raises` takes an exception's class or a tuple of them, not {kind!r}")
     if "subtests" in test.fixturenames:
         _refuse(test, "a rank cannot report subtests; use @pytest.mark.parametrize")
 

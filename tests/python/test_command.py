@@ -61,6 +61,15 @@ sys.exit(0)
     assert "predicted time" in done.stderr
 
 
+def test_the_last_wait_for_the_gpu_is_shown_at_the_last_line(command, tmp_path):
+    script = START + "dist.all_reduce(torch.ones(8, device=rank))\nprint('done')\n"
+    files = {"job.py": script, "world.json": '{"trace": "trace.json", "device": "virtual"}'}
+    done = command("-n", "2", "--config", "world.json", "job.py", files=files)
+    assert done.returncode == 0, done.stderr
+    trace = (tmp_path / "trace.json").read_text()
+    assert re.findall(r'"wait for the GPU".*?"site":"(.*?)"', trace) == ["job.py:4"] * 2
+
+
 def test_output_is_marked_by_rank(command):
     script = START + "print('one\\ntwo'); os.system('echo three >&2'); print(end='four')"
     done = command("-n", "2", "--label", "-m", "job", files={"job.py": script})

@@ -44,7 +44,13 @@ def simulate(
     from ._sim._simulation import Simulation, as_rank_main
 
     simulation = Simulation(
-        world_size, config, device, strict=strict, ignore=ignore, compare=compare
+        world_size,
+        config,
+        device,
+        strict=strict,
+        ignore=ignore,
+        compare=compare,
+        ignore_option="simulate()'s ignore=[...]",
     )
     return simulation.run(as_rank_main(fn))
 

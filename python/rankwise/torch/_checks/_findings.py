@@ -18,13 +18,15 @@ class Finding(NamedTuple):
     names: Sequence[str] = ()  # The parameters or files by which it can be switched off.
 
     def __str__(self) -> str:
+        return self.text("--ignore")
+
+    def text(self, ignore_option: str) -> str:
         prefix = os.path.commonprefix(list(self.names))  # noqa: RUF071 (They need not be paths.)
         pattern = prefix + "*" * (len(self.names) > 1)
         entry = f"{self.kind}:{pattern}" if pattern.strip("*") else self.kind
         cause = [f"cause: {self.cause}"] if self.cause else []
-        note = (
-            f'note: if this is intended, add "{entry}" to --ignore or to sim.ignore in the config'
-        )
+        where = f"to {ignore_option} or to sim.ignore in the config"
+        note = f'note: if this is intended, add "{entry}" {where}'
         return "\n".join([self.title, *table(self.rows), *cause, f"hint: {self.hint}", note])
 
 

@@ -11,6 +11,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
 
 import torch.distributed as dist
 
@@ -29,7 +30,7 @@ from rankwise.torch._checks import _branch, _compare
 from rankwise.torch._checks._findings import Finding
 from rankwise.torch._checks._first_steps import FirstSteps
 from rankwise.torch._checks._records import Step
-from rankwise.torch._util._site import origin
+from rankwise.torch._util._site import Site, origin, set_default_site
 from rankwise.torch._util._text import line_of
 
 from ._parent._run import Run
@@ -63,17 +64,21 @@ class Simulation:
         times_steps: bool = False,
         forward_signals: bool = False,
         on_warning: Callable[[str], None] = _print_warning,
+        ignore_option: str = "--ignore",  # What the warnings call `ignore`.
     ) -> None:
         """With `spawns`, the function runs once, and the processes that it starts are the ranks."""
         self.seconds = 0.0  # When the last rank finished, on the virtual clock.
         self.has_simulated = False
         self.prediction = Prediction([])
+        self.failures: dict[int, BaseException] = {}  # As `Run.failures`.
         self._config = _load(config)
         self._size = self._config.world_size or 1 if size is None else size
         if not 0 < self._size < 2**31:
             raise ConfigError(f"a world cannot have {self._size} ranks")
-        if compare is not None and not (isinstance(compare, int) and 0 < compare < 2**31):
-            raise ConfigError(f"`compare` takes one number of ranks, and not {compare}")
+        if compare is not None and not (type(compare) is int and 0 < compare < 2**31):
+            raise ConfigError(f"`compare` takes one number of ranks, and not {compare!r}")
+        if not isinstance(strict, bool):
+            raise ConfigError(f"`strict` is True or False, and not {strict!r}")
         device = device or self._config.device
         if device not in _DEVICES:
             raise ConfigError(
@@ -92,10 +97,8 @@ class Simulation:
             raise ConfigError('a summary needs the device "meta" or "virtual"')
         self._times_steps = times_steps
         self._config.strict |= strict
-        self._config.ignore = [
-            *([ignore] if isinstance(ignore, str) else ignore),
-            *self._config.ignore,
-        ]
+        self._config.ignore = [*_checked_ignore(ignore), *self._config.ignore]
+        self._ignore_option = ignore_option
         self._spawns = spawns
         self._label = label
         self._compared_size = None if self._config.ignores("compare", "") else compare
@@ -120,6 +123,8 @@ class Simulation:
             self._print_notices(run)
             self._report(run.findings(), error)
             raise
+        finally:
+            self.failures = run.failures
         self.seconds, self.has_simulated = run.seconds, run.has_simulated
         self.prediction = run.prediction
         self._print_notices(run)
@@ -150,9 +155,9 @@ class Simulation:
             bool(findings) and self._config.strict and not isinstance(failure, KeyboardInterrupt)
         )
         for finding in findings[int(raises) :]:
-            self._on_warning(str(finding))
+            self._on_warning(finding.text(self._ignore_option))
         if raises:
-            error = TrainingError(str(findings[0]), findings[0].ranks)
+            error = TrainingError(findings[0].text(self._ignore_option), findings[0].ranks)
             if failure is not None:
                 error.add_note(f"The run then ended with {type(failure).__name__}: {failure}")
             raise error from failure
@@ -217,6 +222,14 @@ class Simulation:
             error.args = (f"{error}\n{text}",)
 
 
+def _checked_ignore(ignore: object) -> list[str]:
+    is_list = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+    entries: list[Any] = list(cast(Iterable[object], ignore)) if is_list else [ignore]
+    if not all(isinstance(entry, str) for entry in entries):
+        raise ConfigError(f'`ignore` takes a list such as ["drift"], and not {ignore!r}')
+    return entries
+
+
 def _checked_play(ranks: set[int], size: int, device: str) -> list[int]:
     if ranks and device != "meta":
         raise ConfigError('only the device "meta" can play some of the ranks')
@@ -241,11 +254,24 @@ def _has_first_steps(records: list[list[object]]) -> bool:
 def _load(config: str | os.PathLike[str] | Mapping[str, object] | None) -> _core.Config:
     if isinstance(config, str | os.PathLike):
         return _core.Config.load(config)
-    return _core.Config.parse(json.dumps(dict(config or {}), default=os.fspath))
+    if not isinstance(config, Mapping | None):
+        raise ConfigError(f"`config` takes a dict or the path of a file, and not {config!r}")
+    return _core.Config.parse(json.dumps(dict(config or {}), default=_as_path))
 
 
-def as_rank_main(fn: Callable[..., T]) -> Callable[[], T]:
-    """For `simulate`: makes the default group, and passes what `fn` takes of rank and size."""
+def _as_path(value: object) -> object:
+    if not isinstance(value, os.PathLike):
+        raise ConfigError(f"`config` holds {value!r}, which JSON cannot hold")
+    return os.fspath(value)
+
+
+def as_rank_main(fn: Callable[..., T], site: Site | None = None) -> Callable[[], T]:
+    """For `simulate`: makes the default group, and passes what `fn` takes of rank and size.
+
+    What a rank does before and after `fn` is shown at `site`, or else at the first line of `fn`.
+    """
+    if site is None and (code := getattr(inspect.unwrap(fn), "__code__", None)):
+        site = code.co_filename, code.co_firstlineno
     wanted = sum(
         parameter.default is parameter.empty and parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
         for parameter in inspect.signature(fn).parameters.values()
@@ -257,6 +283,8 @@ def as_rank_main(fn: Callable[..., T]) -> Callable[[], T]:
 
     def rank_main() -> T:
         assert _member.current is not None
+        if site is not None:
+            set_default_site(site)
         dist.init_process_group("rankwise")
         _member.current.default_group_is_ours = True
         return fn(*(dist.get_rank(), dist.get_world_size())[:wanted])

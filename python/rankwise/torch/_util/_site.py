@@ -5,6 +5,7 @@ import os
 import site
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from types import FrameType
 
@@ -23,6 +24,13 @@ _PACKAGES = _folders(*site.getsitepackages(), site.getusersitepackages())
 _STANDARD = _folders(sysconfig.get_path("stdlib"))
 _TORCH = _folders(os.path.dirname(torch.__file__))
 _RANKWISE = _folders(os.path.dirname(rankwise.__file__))
+
+
+class _Thread(threading.local):
+    default_site: Site = ("torch", 0)
+
+
+_thread = _Thread()
 
 
 @functools.cache
@@ -59,6 +67,11 @@ def as_utf8(value: str) -> str:
     return value if value.isascii() else value.encode(errors="replace").decode()
 
 
+def set_default_site(site: Site) -> None:
+    """Sets the line of this thread's calls during which no frame of the program is on the stack."""
+    _thread.default_site = as_utf8(site[0]), site[1]
+
+
 def call_site(frame: FrameType | None = None) -> Site:
     """Returns the user's innermost line, or else that of a package other than PyTorch."""
     frame = frame or sys._getframe(2)
@@ -71,7 +84,7 @@ def call_site(frame: FrameType | None = None) -> Site:
             fallback = frame
         frame = frame.f_back
     frame = frame or fallback
-    return (as_utf8(frame.f_code.co_filename), frame.f_lineno) if frame else ("torch", 0)
+    return (as_utf8(frame.f_code.co_filename), frame.f_lineno) if frame else _thread.default_site
 
 
 def innermost_site() -> Site:

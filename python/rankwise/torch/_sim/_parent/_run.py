@@ -45,6 +45,8 @@ class Run:
         self.was_signalled = False
         self.prediction = Prediction([])
         self.has_restored_files = False
+        # Each rank that has raised or has left early, except those that the simulator has killed.
+        self.failures: dict[int, BaseException] = {}
         self._config = config if purpose is Purpose.RUN else config.without_trace()
         self._size = size
         self._spawns = spawns
@@ -93,6 +95,7 @@ class Run:
             server.start()
             unfinished = self._wait(server, cut_off, limit_s)
             failed = self._failed_children(server)
+            self.failures = self._early_exits(server) | failed
         if cut_off.done():
             return []
         self.prediction = Prediction(
@@ -205,6 +208,14 @@ class Run:
     def _explain_exit(self, rank: int) -> str | None:
         status = self._children.exits[self._ranks.index(rank)].result()
         return describe_exit(status) if status else None
+
+    def _early_exits(self, server: Server) -> dict[int, BaseException]:
+        """A script may call os._exit(0), so by themselves these do not fail the run."""
+        return {
+            rank: PeerError(f"rank {rank} failed: {describe_exit(ended.result())}", [rank])
+            for rank, ended in zip(self._ranks, self._children.exits, strict=False)
+            if ended.done() and rank not in server.outcomes
+        }
 
     def _failed_children(self, server: Server) -> dict[int, BaseException]:
         failed: dict[int, BaseException] = {}
